@@ -1,0 +1,1 @@
+"""Caption files, photos, feature stores and the vocabulary. Nothing here imports torch."""

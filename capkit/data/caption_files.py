@@ -1,0 +1,134 @@
+"""Readers for the caption files that public data sets ship."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from capkit.errors import CapkitError
+
+SPLITS = ("train", "val", "test")
+TOKEN_LINE = re.compile(r"(?P<name>[^\t]+)#\d+\t(?P<caption>.*)")
+
+_SPLIT_NAMES = {"train": "train", "restval": "train", "val": "val", "dev": "val", "validation": "val", "test": "test"}
+_FLICKR_LISTS = {
+    "train": "Flickr_8k.trainImages.txt",
+    "val": "Flickr_8k.devImages.txt",
+    "test": "Flickr_8k.testImages.txt",
+}
+
+
+@dataclass(slots=True)
+class Photo:
+    name: str  # its path below the photos' folder, and its key in a feature store
+    id: int | str  # its id, or its file name in a set without ids
+    split: str | None = None
+    captions: list[str] = field(default_factory=list)
+
+
+class _Sentence(msgspec.Struct):
+    raw: str | None = None
+    tokens: list[str] = []
+
+
+class _KarpathyImage(msgspec.Struct):
+    filename: str
+    sentences: list[_Sentence]
+    split: str | None = None
+    filepath: str = ""
+    cocoid: int | None = None
+
+
+class _Karpathy(msgspec.Struct):
+    images: list[_KarpathyImage]
+
+
+class _CocoImage(msgspec.Struct):
+    id: int | str
+    file_name: str
+
+
+class _CocoAnnotation(msgspec.Struct):
+    image_id: int | str
+    caption: str | None = None
+
+
+class _Coco(msgspec.Struct):
+    images: list[_CocoImage]
+    annotations: list[_CocoAnnotation] = []
+
+
+class _AnyImage(msgspec.Struct):
+    file_name: str | None = None
+
+
+class _AnyLayout(msgspec.Struct):
+    images: list[_AnyImage]
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise CapkitError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
+
+
+def _karpathy_photo(image: _KarpathyImage, path: Path) -> Photo:
+    split = image.split and _SPLIT_NAMES.get(image.split.strip().lower())
+    if image.split and not split:
+        raise CapkitError(f"{path}: {image.filename} is in split {image.split!r}. Use train, restval, val or test.")
+    return Photo(
+        name=f"{image.filepath}/{image.filename}" if image.filepath else image.filename,
+        id=image.filename if image.cocoid is None else image.cocoid,
+        split=split or None,
+        captions=[sentence.raw or " ".join(sentence.tokens) for sentence in image.sentences],
+    )
+
+
+def _coco_photos(coco: _Coco, path: Path) -> list[Photo]:
+    photos = [Photo(image.file_name, image.id) for image in coco.images]
+    by_id = {photo.id: photo for photo in photos}
+    for annotation in coco.annotations:
+        if annotation.caption is None:
+            raise CapkitError(f"{path} has an annotation without a caption. Give captions_*.json, not instances_*.json.")
+        if annotation.image_id not in by_id:
+            raise CapkitError(f"{path} has a caption for image {annotation.image_id!r}, which `images` does not list.")
+        by_id[annotation.image_id].captions.append(annotation.caption)
+    return photos
+
+
+def _read_json(path: Path, text: str) -> list[Photo]:
+    try:
+        images = msgspec.json.decode(text, type=_AnyLayout).images
+        if images and images[0].file_name is not None:
+            return _coco_photos(msgspec.json.decode(text, type=_Coco), path)
+        return [_karpathy_photo(image, path) for image in msgspec.json.decode(text, type=_Karpathy).images]
+    except msgspec.DecodeError as error:
+        raise CapkitError(f"{path} is neither Karpathy JSON nor COCO captions JSON: {error}.") from None
+
+
+def _read_flickr(path: Path, text: str) -> list[Photo]:
+    photos: dict[str, Photo] = {}
+    for number, line in enumerate(text.split("\n"), 1):  # not splitlines: U+2028 inside a caption ends no line
+        if not line.strip():
+            continue
+        if not (match := TOKEN_LINE.fullmatch(line)):
+            raise CapkitError(f"{path}, line {number}: expected `photo.jpg#0`, a tab and a caption, not {line[:60]!r}.")
+        name = match["name"].strip()
+        photos.setdefault(name, Photo(name, name)).captions.append(match["caption"])
+    for split, list_name in _FLICKR_LISTS.items():
+        listing = path.with_name(list_name)
+        names = _read_text(listing).split("\n") if listing.is_file() else []
+        for name in filter(None, map(str.strip, names)):
+            if name not in photos:
+                raise CapkitError(f"{listing} lists {name}, which has no caption in {path.name}.")
+            if photos[name].split not in (None, split):
+                raise CapkitError(f"{name} is in both the {photos[name].split} and {split} lists. Keep it in one.")
+            photos[name].split = split
+    return list(photos.values())
+
+
+def read_caption_file(path: Path) -> list[Photo]:
+    text = _read_text(path)
+    return _read_json(path, text) if path.suffix.lower() == ".json" else _read_flickr(path, text)

@@ -1,0 +1,93 @@
+"""The feature store: one HDF5 file, with a group per source and a row per photo.
+
+Every array is allocated whole when the file is made. Filling it then changes no HDF5 metadata, so a killed process
+cannot corrupt the file, and readers can map the arrays straight from disk.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+import msgspec
+import numpy as np
+
+from capkit.config import ExtractorSpec, Precision, Settings, SourceSpec
+from capkit.data.dataset import some_of
+from capkit.data.features import Features, Source, take
+from capkit.errors import CapkitError
+from capkit.files import atomic, decode_versioned
+
+STORE_FORMAT = 1
+
+
+class StoreHeader(Settings):
+    format_version: int
+    sources: tuple[SourceSpec, ...]
+    extractor: ExtractorSpec | None
+    precision: Precision  # the extractor's arithmetic; tokens are always stored in float16
+
+
+def _allocate(group: h5py.Group, name: str, shape: tuple[int, ...], dtype: Any, zeroed: bool = False) -> None:
+    plan = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    plan.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    group.create_dataset(name, shape, dtype, dcpl=plan, fill_time="alloc" if zeroed else "never")
+
+
+def create_store(path: Path, header: StoreHeader, names: Sequence[str]) -> None:
+    with atomic(path) as draft, h5py.File(draft, "w") as file:
+        file.attrs["capkit"] = msgspec.json.encode(header).decode()
+        file.create_dataset("names", data=list(names), dtype=h5py.string_dtype())
+        _allocate(file, "photo_bytes", (len(names),), np.int64, zeroed=True)
+        for source in header.sources:
+            group = file.create_group(f"sources/{source.name}")
+            _allocate(group, "mask", (len(names), source.tokens), np.bool_)
+            _allocate(group, "tokens", (len(names), source.tokens, source.width), np.float16)
+
+
+def write_rows(path: Path, rows: Sequence[int], features: Features, photo_bytes: Sequence[int]) -> None:
+    """Rows must rise. A row counts as written once it has its photo's size, which therefore goes last."""
+    with h5py.File(path, "r+") as file:
+        for name, source in features.items():
+            file[f"sources/{name}/tokens"][rows] = source.tokens.astype(np.float16)
+            file[f"sources/{name}/mask"][rows] = source.mask
+        file.flush()
+        file["photo_bytes"][rows] = photo_bytes
+
+
+class FeatureStore:
+    """Reads a store. It keeps no HDF5 handle, so it is safe across threads and forks."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not path.is_file():
+            raise CapkitError(f"There is no feature store at {path}. Write one with `capkit extract`.")
+        try:
+            with h5py.File(path, "r") as file:
+                self.header = decode_versioned(file.attrs["capkit"], StoreHeader, STORE_FORMAT, path)
+                self.names: list[str] = list(file["names"].asstr()[:])
+                self.photo_bytes: np.ndarray = file["photo_bytes"][:]  # 0 where a row is not written
+                self._features = {
+                    source.name: Source(*(self._map(file[f"sources/{source.name}/{part}"]) for part in Source._fields))
+                    for source in self.header.sources
+                }
+        except (OSError, KeyError, ValueError) as error:
+            raise CapkitError(f"{path} is damaged, or is not a store written by `capkit extract`: {error}.") from None
+        self._rows = {name: row for row, name in enumerate(self.names) if self.photo_bytes[row]}
+
+    def _map(self, array: h5py.Dataset) -> np.ndarray:
+        if (offset := array.id.get_offset()) is None:
+            raise ValueError(f"{array.name} is compressed or kept in another file")
+        return np.memmap(self.path, array.dtype, "r", offset, array.shape)
+
+    def rows(self, names: Sequence[str]) -> np.ndarray:
+        if missing := [name for name in names if name not in self._rows]:
+            raise CapkitError(f"{self.path} has no features for {some_of(missing)}. Run `capkit extract` on this set.")
+        return np.array([self._rows[name] for name in names], dtype=np.int64)
+
+    def read(self, rows: np.ndarray) -> Features:
+        return take(self._features, rows)
+
+    def __getitem__(self, name: str) -> Features:
+        """One photo's features, without a batch axis."""
+        return take(self._features, self.rows([name])[0])

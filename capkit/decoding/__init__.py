@@ -1,0 +1,1 @@
+"""The cached beam-search step, and the host loop that repeats it."""

@@ -1,0 +1,1 @@
+"""The captioners, each defined once."""

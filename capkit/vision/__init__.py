@@ -1,0 +1,1 @@
+"""Extractors: pixels to tokens."""
