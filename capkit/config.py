@@ -1,7 +1,7 @@
 """What a model is: its architecture, its extractor and its vocabulary, as stored in `config.json`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast, get_args
 
 import msgspec
 
@@ -12,12 +12,19 @@ MODEL_FORMAT = 1
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 BUNDLED_MODEL = Path(__file__).parent / "bundled"
+SAMPLE_PHOTO = BUNDLED_MODEL / "sample.jpg"
 
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Size = Annotated[int, msgspec.Meta(ge=1, le=65_536)]
 Depth = Annotated[int, msgspec.Meta(ge=1, le=256)]
 Share = Annotated[float, msgspec.Meta(ge=0, lt=1)]
+
+
+def parse_precision(name: str) -> Precision:
+    if name not in get_args(Precision):
+        raise CapkitError(f"There is no precision named {name!r}. Choose from: {', '.join(get_args(Precision))}.")
+    return cast(Precision, name)
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -11,3 +11,12 @@ class PhotoError(CapkitError):
 
 class UnavailableError(CapkitError):
     """A runtime, device or precision cannot work on this machine."""
+
+
+class DisagreementError(UnavailableError):
+    """A fast path does not compute what torch does, so it may not be used."""
+
+
+class OutOfMemoryError(CapkitError):
+    def __init__(self, device: str) -> None:
+        super().__init__(f"{device} ran out of memory. Use a smaller batch, or stop other programs on that GPU.")

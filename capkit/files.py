@@ -3,7 +3,7 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -23,7 +23,7 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("capkit")
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
     else:
@@ -42,7 +42,7 @@ def atomic(target: Path) -> Iterator[Path]:
                 os.fsync(written.fileno())
         draft.replace(target)
     finally:
-        _remove(draft)
+        remove(draft)
 
 
 @contextmanager
@@ -57,6 +57,28 @@ def exclusive(lock: Path, what: Path) -> Iterator[None]:
         raise CapkitError(f"Another capkit process is writing {what}. Wait for it, or choose another --out.") from None
     with held:
         yield
+
+
+@contextmanager
+def cache_entry(kind: str, name: str, is_ready: Callable[[Path], bool]) -> Iterator[tuple[Path, bool]]:
+    """Yield an entry's path, and whether it is ready. If it is not, other processes wait while the block makes it."""
+    entry = cache_folder() / kind / name
+    if is_ready(entry):
+        yield entry, True
+        return
+    import filelock
+
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        held = filelock.FileLock(entry.with_name(f".{name}.lock")).acquire()
+    except OSError as error:
+        raise CapkitError(
+            f"Cannot write to the cache, {cache_folder()}: {error.strerror}. Set CAPKIT_CACHE to a writable folder."
+        ) from None
+    with held:
+        for draft in entry.parent.glob(f".{name}.*.draft"):  # left by a process that was killed
+            remove(draft)
+        yield entry, is_ready(entry)
 
 
 def file_digest(path: Path) -> str:

@@ -91,7 +91,9 @@ def _coco_photos(coco: _Coco, path: Path) -> list[Photo]:
     by_id = {photo.id: photo for photo in photos}
     for annotation in coco.annotations:
         if annotation.caption is None:
-            raise CapkitError(f"{path} has an annotation without a caption. Give captions_*.json, not instances_*.json.")
+            raise CapkitError(
+                f"{path} has an annotation without a caption. Give captions_*.json, not instances_*.json."
+            )
         if annotation.image_id not in by_id:
             raise CapkitError(f"{path} has a caption for image {annotation.image_id!r}, which `images` does not list.")
         by_id[annotation.image_id].captions.append(annotation.caption)

@@ -58,7 +58,9 @@ def _find_caption_file(folder: Path) -> Path:
             return found[0]
         if found:
             raise CapkitError(f"{folder} holds several caption files: {some_of(p.name for p in found)}. Give one.")
-    raise CapkitError(f"{folder} holds no Karpathy JSON, COCO captions JSON or Flickr token file. Give the file itself.")
+    raise CapkitError(
+        f"{folder} holds no Karpathy JSON, COCO captions JSON or Flickr token file. Give the file itself."
+    )
 
 
 def _assign_splits(photos: list[Photo]) -> int:

@@ -43,6 +43,8 @@ def _decode(photo: PhotoLike) -> Image.Image:
         if photo.dtype != np.uint8 or photo.ndim < 2 or photo.shape[2:] not in ((), (3,), (4,)):
             raise ValueError(f"it must be uint8 [height, width, 3], not {photo.dtype} {list(photo.shape)}")
         return _upright_rgb(Image.fromarray(photo))
+    if not isinstance(photo, bytes | str | os.PathLike):
+        raise ValueError("it must be a path, bytes, a PIL image or an array")
     with Image.open(io.BytesIO(photo) if isinstance(photo, bytes) else photo, formats=_FORMATS) as image:
         return _upright_rgb(image)
 

@@ -28,6 +28,14 @@ class StoreHeader(Settings):
     precision: Precision  # the extractor's arithmetic; tokens are always stored in float16
 
 
+class StoredFeatures(dict[str, Source]):
+    """One photo's features, which remember their extractor so that a model can refuse another's."""
+
+    def __init__(self, features: Features, extractor: ExtractorSpec | None) -> None:
+        super().__init__(features)
+        self.extractor = extractor
+
+
 def _allocate(group: h5py.Group, name: str, shape: tuple[int, ...], dtype: Any, zeroed: bool = False) -> None:
     plan = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     plan.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
@@ -90,4 +98,4 @@ class FeatureStore:
 
     def __getitem__(self, name: str) -> Features:
         """One photo's features, without a batch axis."""
-        return take(self._features, self.rows([name])[0])
+        return StoredFeatures(take(self._features, self.rows([name])[0]), self.header.extractor)

@@ -15,6 +15,8 @@ from capkit.data.store import STORE_FORMAT, FeatureStore, StoreHeader, create_st
 from capkit.errors import CapkitError, PhotoError
 from capkit.files import exclusive
 from capkit.progress import progress
+from capkit.runtime.choice import Request, open_runtime
+from capkit.runtime.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
@@ -66,3 +68,28 @@ def extract_dataset(
                 advance(len(loaded))
         target.replace(out)
     return failures
+
+
+def extract_with(
+    dataset: Dataset,
+    out: Path,
+    extractor: str,
+    weights: str | None = None,
+    runtime: str = "auto",
+    device: str | None = None,
+    precision: str | None = None,
+    batch: int | None = None,
+) -> list[PhotoError]:
+    """`extract_dataset` with an extractor and a runtime chosen by name."""
+    from capkit.vision.weights import new_extractor
+
+    dataset.path(dataset.photos[0])  # a wrong --images is told before the weights are fetched
+    spec = new_extractor(extractor, weights)[0]
+    chosen = open_runtime(Request(Pipeline(spec), None, runtime, device, precision, batch))
+
+    def extract(pixels: np.ndarray) -> Features:
+        chosen.extract(pixels)
+        return chosen.read_features(spec.sources)
+
+    log.info("Extracting with %s on %s in %s.", chosen.name, chosen.device, chosen.precision)
+    return extract_dataset(dataset, out, spec, chosen.precision, extract, chosen.max_batch)

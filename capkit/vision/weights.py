@@ -5,12 +5,11 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from torch import nn
 
 from capkit.config import ExtractorSpec
 from capkit.errors import CapkitError
-from capkit.vision.siglip import DEFAULT_CHECKPOINT, SiglipExtractor
+from capkit.vision.extractors.siglip import DEFAULT_CHECKPOINT, SiglipExtractor
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +78,3 @@ def load_extractor(spec: ExtractorSpec) -> nn.Module:
             "captions would be nonsense. Give the original checkpoint with --weights."
         )
     return module
-
-
-def relocated(spec: ExtractorSpec, weights: str | None) -> ExtractorSpec:
-    return msgspec.structs.replace(spec, checkpoint=weights) if weights else spec

@@ -1,0 +1,1 @@
+"""Each extractor as a torch module, from uint8 pixels to features."""

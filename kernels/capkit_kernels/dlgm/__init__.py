@@ -1,0 +1,1 @@
+"""The dual-level gate of a DMGD decoder layer."""

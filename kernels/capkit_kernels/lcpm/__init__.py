@@ -1,0 +1,1 @@
+"""The local branch of an LREM encoder layer."""

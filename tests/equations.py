@@ -1,0 +1,109 @@
+"""The model's equations written out in NumPy float64, for one photo and one caption, with no batching or caching."""
+
+import math
+
+import numpy as np
+
+erf = np.vectorize(math.erf)
+
+
+def gelu(x):
+    return x * (1 + erf(x / math.sqrt(2))) / 2
+
+
+def softmax(x):
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+class Equations:
+    def __init__(self, model):
+        self.config, self.a = model.config, model.config.architecture
+        self.w = {name: tensor.double().numpy() for name, tensor in model.state_dict().items()}
+
+    def pair(self, name, part=slice(None)):
+        return self.w[f"{name}.weight"][part], self.w[f"{name}.bias"][part]
+
+    def fc(self, name, x, part=slice(None)):
+        weight, bias = self.pair(name, part)
+        return x @ weight.T + bias
+
+    def ln(self, name, x, part=slice(None)):
+        weight, bias = self.pair(name, part)
+        return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * weight + bias
+
+    def third(self, index):
+        return slice(index * self.a.width, (index + 1) * self.a.width)
+
+    def attend(self, q, k, v, causal=False):
+        heads = []
+        for head in np.split(np.arange(self.a.width), self.a.heads):
+            scores = q[:, head] @ k[:, head].T / math.sqrt(len(head))
+            heads.append(softmax(np.where(np.tri(*scores.shape), scores, -np.inf) if causal else scores) @ v[:, head])
+        return np.hstack(heads)
+
+    def self_attention(self, name, x, causal=False):
+        q, k, v = (self.fc(f"{name}.query_key_value", x, self.third(index)) for index in range(3))
+        return self.ln(f"{name}.norm", x + self.fc(f"{name}.out", self.attend(q, k, v, causal)))
+
+    def block(self, name, x):
+        return self.ln(f"{name}.norm", x + self.fc(f"{name}.down", np.maximum(self.fc(f"{name}.up", x), 0)))
+
+    def lcpm(self, name, v):
+        if self.a.lcpm == "mlp":
+            return self.fc(f"{name}.fc1", self.ln(f"{name}.norm", self.fc(f"{name}.fc2", v)))
+        across = self.ln(f"{name}.token_norm", v).T
+        v = v + self.fc(f"{name}.token_mlp.2", gelu(self.fc(f"{name}.token_mlp.0", across))).T
+        within = self.ln(f"{name}.channel_norm", v)
+        return v + self.fc(f"{name}.channel_mlp.2", gelu(self.fc(f"{name}.channel_mlp.0", within)))
+
+    def encoder_layer(self, name, v):
+        whole = self.self_attention(f"{name}.attention", v)
+        if self.a.encoder == "plain":
+            return self.block(f"{name}.block", whole), whole, whole
+        local = self.ln(f"{name}.local_norm", v + self.lcpm(f"{name}.lcpm", v))
+        fused = whole + local
+        if self.a.lgfm:
+            gate = self.fc(f"{name}.lgfm.gate", np.hstack([whole, local]))
+            fused = whole * gate / (1 + np.exp(-gate))
+        return self.block(f"{name}.block", self.ln(f"{name}.fused_norm", v + fused)), whole, local
+
+    def encode(self, features):
+        """Padding is not masked here: it is left out."""
+        parts = []
+        for index, source in enumerate(self.config.sources):
+            name, (tokens, mask) = f"encoder.projections.{index}", features[source.name][:2]
+            parts.append(self.ln(f"{name}.2", np.maximum(self.fc(f"{name}.0", tokens[mask]), 0)))
+        v = np.vstack(parts)
+        for index in range(self.a.encoder_layers):
+            v, whole, local = self.encoder_layer(f"encoder.layers.{index}", v)
+        if self.a.decoder == "plain":
+            return [v]
+        return [v, self.block("encoder.side_blocks.0", whole), self.block("encoder.side_blocks.1", local)]
+
+    def decoder_layer(self, name, y, streams):
+        own, cross, attended = self.self_attention(f"{name}.self_attention", y, True), f"{name}.cross_attention", []
+        for s, stream in enumerate(streams):
+            q = self.fc(f"{cross}.query", own, self.third(s))
+            mixed = self.attend(q, self.fc(f"{cross}.key", stream, s), self.fc(f"{cross}.value", stream, s))
+            attended.append(self.ln(f"{cross}.norm", own + self.fc(f"{cross}.out", mixed, s), s))
+        if self.a.decoder == "plain" or self.a.dlgm_levels == 0:
+            return self.block(f"{name}.block", np.mean(attended, 0))
+        out, whole, local = (
+            gelu(self.fc(f"{name}.dlgm.gates", np.hstack([v, own]), s)) * own for s, v in enumerate(attended)
+        )
+        h = ((whole + local) * own + out) * own if self.a.dlgm_levels == 2 else out + whole + local
+        return self.block(f"{name}.block", h)
+
+    def position(self, t):
+        if self.a.positions == "learned":
+            return self.w["positions"][t]
+        angles = [t / 10_000 ** (2 * (i // 2) / self.a.width) for i in range(self.a.width)]
+        return np.array([math.cos(angle) if i % 2 else math.sin(angle) for i, angle in enumerate(angles)])
+
+    def logits(self, features, previous):
+        streams = self.encode(features)
+        y = np.stack([self.w["embedding.weight"][token] + self.position(t) for t, token in enumerate(previous)])
+        for index in range(self.a.decoder_layers):
+            y = self.decoder_layer(f"layers.{index}", y, streams)
+        return y @ self.w["embedding.weight" if self.a.tied_embeddings else "output.weight"].T
