@@ -1,1 +1,1 @@
-"""Training: recipes, batches, the loop and its checkpoints."""
+"""Recipes, objectives, the training loop and the run folder."""

@@ -1,0 +1,6 @@
+"""`python -m capkit`."""
+
+from capkit.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,149 @@
+"""The Python interface: `capkit.load().caption(photos)`."""
+
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import overload
+
+import numpy as np
+
+from capkit.config import BUNDLED_MODEL, ModelConfig, read_config
+from capkit.data.features import Features, Source, random_features, stack
+from capkit.data.images import PhotoLike, load_pixels
+from capkit.data.prefetch import load_batches
+from capkit.data.vocabulary import Vocabulary
+from capkit.decoding.search import Caption, read_captions, run_search
+from capkit.errors import CapkitError, PhotoError
+from capkit.exporting.manifest import Export, is_export
+from capkit.runtime.base import Runtime
+from capkit.runtime.choice import Request, open_runtime
+from capkit.runtime.pipeline import Pipeline
+
+Subject = PhotoLike | Features
+
+
+def locate(
+    model: str | os.PathLike[str] | None, beam: int | None = None, weights: str | None = None
+) -> tuple[ModelConfig, Request]:
+    """Read a model, run or export folder. The request is for its default runtime."""
+    folder = BUNDLED_MODEL if model is None else Path(model).expanduser()
+    if not is_export(folder):
+        config = read_config(folder)
+        return config, Request(Pipeline.of_model(folder, config, beam, weights))
+    export = Export.read(folder)
+    manifest = export.manifest
+    if manifest.model is None:
+        raise CapkitError(f"{folder} holds only an extractor. Give a folder written by `capkit export`.")
+    if beam not in (None, manifest.beam):
+        raise CapkitError(
+            f"{folder} was exported with beam {manifest.beam}. For {beam}, run: "
+            f"capkit export --model MODEL --out NEW --beam {beam}"
+        )
+    return manifest.model, Request(Pipeline(manifest.extractor, folder, manifest.beam), export)
+
+
+class LoadedModel:
+    """A model on a runtime. Calls from several threads decode their photos together, and take turns on the model."""
+
+    def __init__(self, config: ModelConfig, pipeline: Pipeline, runtime: Runtime) -> None:
+        self.config, self.pipeline, self.runtime = config, pipeline, runtime
+        self._vocabulary = Vocabulary(config.vocabulary)
+        self._turn = threading.Lock()
+
+    def _fitted(self, features: Features) -> Features:
+        """Stored features, padded to the model's number of tokens."""
+        theirs, ours = getattr(features, "extractor", None), self.config.extractor
+        if theirs and ours and theirs.identity != ours.identity:
+            raise CapkitError(
+                f"These features come from another {theirs.name} extractor than the model was trained on."
+            )
+        fitted = {}
+        for spec in self.config.sources:
+            tokens, mask = map(np.asarray, features.get(spec.name, ((), ())))
+            if tokens.shape != (mask.size, spec.width) or mask.ndim != 1 or not 0 < len(mask) <= spec.tokens:
+                raise CapkitError(
+                    f"The model needs {spec.name!r} features: up to {spec.tokens} tokens of width {spec.width}, "
+                    f"with a mask. It was given {list(tokens.shape)}."
+                )
+            spare = spec.tokens - len(mask)
+            fitted[spec.name] = Source(np.pad(tokens, ((0, spare), (0, 0))), np.pad(mask.astype(bool), (0, spare)))
+        return fitted
+
+    def _prepare(self, subject: Subject) -> np.ndarray | Features:
+        if isinstance(subject, Mapping):
+            return self._fitted(subject)
+        return load_pixels(subject, self.pipeline.require_extractor().preprocessing)
+
+    def caption_batch(
+        self, batch: np.ndarray | Features, alternatives: bool = False, forced: bool = False
+    ) -> list[Caption]:
+        """One batch of prepared pixels [batch, size, size, 3] or features. `forced` takes every step, for timing."""
+        with self._turn:
+            if isinstance(batch, np.ndarray):
+                self.runtime.extract(batch)
+            else:
+                self.runtime.give_features(batch, self.config.sources)
+            run_search(self.runtime, self.config.architecture.max_length, alternatives, forced)
+            return read_captions(self.runtime, self._vocabulary, alternatives)
+
+    def stream(self, subjects: Iterable[Subject], alternatives: bool = False) -> Iterator[Caption | PhotoError]:
+        """Yield a result for each subject, in order. A photo that cannot be read yields its error."""
+        for loaded in load_batches(subjects, self._prepare, self.runtime.max_batch):
+            prepared = [each for _, each in loaded]
+            pixels = [each for each in prepared if isinstance(each, np.ndarray)]
+            stored = [each for each in prepared if isinstance(each, Mapping)]
+            of_pixels = iter(self.caption_batch(np.stack(pixels), alternatives) if pixels else ())
+            of_stored = iter(self.caption_batch(stack(stored), alternatives) if stored else ())
+            for each in prepared:
+                yield (
+                    each
+                    if isinstance(each, PhotoError)
+                    else next(of_stored if isinstance(each, Mapping) else of_pixels)
+                )
+
+    @overload
+    def caption(self, images: Subject, alternatives: bool = False) -> Caption: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def caption(self, images: Iterable[Subject], alternatives: bool = False) -> list[Caption]: ...
+
+    def caption(self, images: Subject | Iterable[Subject], alternatives: bool = False) -> Caption | list[Caption]:
+        """One caption for one path, bytes, PIL image, uint8 array or set of stored features; a list for several."""
+        several = images.ndim == 4 if isinstance(images, np.ndarray) else isinstance(images, Iterable)
+        several = several and not isinstance(images, str | bytes | Mapping)
+        captions = []
+        for result in self.stream(images if several else [images], alternatives):  # type: ignore[arg-type,list-item]
+            if isinstance(result, PhotoError):
+                raise result
+            captions.append(result)
+        return captions if several else captions[0]
+
+    def warm_up(self, batches: Sequence[int] = (1,)) -> "LoadedModel":
+        """Load, compile and capture for these batch sizes now, so that the first real call is as fast as the rest."""
+        for batch in batches:
+            if spec := self.pipeline.extractor:
+                size = spec.preprocessing.size
+                self.caption_batch(np.zeros((batch, size, size, 3), np.uint8))
+            else:
+                self.caption_batch(random_features(self.config.sources, batch))
+        return self
+
+
+def load(
+    model: str | os.PathLike[str] | None = None,
+    runtime: str = "auto",
+    *,
+    device: str | None = None,
+    precision: str | None = None,
+    beam: int | None = None,
+    batch: int | None = None,
+    weights: str | None = None,
+) -> LoadedModel:
+    """Open a model, run or export folder; by default the bundled model.
+
+    `batch` is the most photos that run together. `weights` is a folder or hub name for the extractor's weights.
+    """
+    config, found = locate(model, beam, weights)
+    request = Request(found.pipeline, found.export, runtime, device, precision, batch)
+    return LoadedModel(config, request.pipeline, open_runtime(request))

@@ -1,0 +1,29 @@
+"""The fixed workload behind `--preset`: seeded random weights, on the papers' features and vocabulary."""
+
+from pathlib import Path
+
+from capkit.config import MODEL_FORMAT, WEIGHTS_FILE, ModelConfig, SourceSpec
+from capkit.data.vocabulary import SPECIAL_TOKENS
+from capkit.files import atomic, cache_entry, key_of, remove
+from capkit.models.storage import save_model, seeded_model
+from capkit.training.recipe import make_recipe
+
+WORDS = 10_201
+GRID = SourceSpec("grid", 49, 2048)
+
+
+def preset_config(preset: str) -> ModelConfig:
+    vocabulary = (*SPECIAL_TOKENS, *(f"w{index}" for index in range(len(SPECIAL_TOKENS), WORDS)))
+    return ModelConfig(MODEL_FORMAT, make_recipe(preset).model, (GRID,), None, vocabulary)
+
+
+def preset_model(preset: str) -> Path:
+    """A model folder in the cache."""
+    config = preset_config(preset)
+    name = f"{preset}-{key_of(config)}"
+    with cache_entry("models", name, lambda folder: (folder / WEIGHTS_FILE).is_file()) as (folder, ready):
+        if not ready:
+            remove(folder)
+            with atomic(folder) as draft:
+                save_model(seeded_model(config), draft)
+    return folder

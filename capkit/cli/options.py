@@ -1,0 +1,23 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+DatasetArgument = Annotated[Path, typer.Argument(help="A caption file, or its folder.", show_default=False)]
+Images = Annotated[Path | None, typer.Option(help="The photos' folder, if they are not beside the caption file.")]
+Features = Annotated[Path | None, typer.Option(help="Stored features to use instead of the photos.")]
+Model = Annotated[Path | None, typer.Option(help="A model, run or export folder. By default the bundled model.")]
+Runtime = Annotated[str, typer.Option(help="auto, torch, onnx, fused or trt.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default a GPU, if there is one.")]
+Precision = Annotated[str | None, typer.Option(help="fp32, fp16, bf16 or int8. The default depends on the runtime.")]
+Beam = Annotated[int | None, typer.Option(help="The width of the beam search. By default 5, or an export's own.")]
+Batch = Annotated[int | None, typer.Option(min=1, help="How many photos run together.")]
+Weights = Annotated[str | None, typer.Option(help="The extractor's weights: a folder, or a name on the model hub.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def exit_for(failed: int, done: int) -> typer.Exit:
+    """0 when all went well, 1 when some inputs failed, 2 when none could be done."""
+    return typer.Exit(0 if not failed else 1 if done else 2)

@@ -1,0 +1,31 @@
+"""`capkit train`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from capkit.cli import options
+
+
+def train(
+    dataset: options.DatasetArgument,
+    out: Annotated[Path, typer.Option(help="The run folder. It works as --model afterwards.")],
+    preset: Annotated[str, typer.Option(help="small, lregt or transformer.")] = "small",
+    config: Annotated[Path | None, typer.Option(help="A TOML or JSON file of settings that change the preset.")] = None,
+    settings: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting.")] = None,
+    features: options.Features = None,
+    images: options.Images = None,
+    weights: options.Weights = None,
+    device: options.Device = None,
+    max_steps: Annotated[int | None, typer.Option(min=1, help="Stop once the run has taken this many steps.")] = None,
+) -> None:
+    """Train a captioner, extracting features first if none are given. Run again, it resumes."""
+    from capkit.data.dataset import read_dataset
+    from capkit.training.recipe import make_recipe
+
+    recipe, photos = make_recipe(preset, config, settings or ()), read_dataset(dataset, images)
+    from capkit.training.train import train as run
+
+    score = run(photos, out, recipe, features, device, weights, max_steps)
+    print(f"{out} holds the best model: val CIDEr {score:.1f}.")

@@ -1,0 +1,80 @@
+"""Graphs made on demand, in the user's cache, under a key of everything that they were made from."""
+
+import logging
+from functools import cache
+from pathlib import Path
+
+import capkit
+import capkit_export
+import capkit_kernels
+from capkit.config import CONFIG_FILE, WEIGHTS_FILE, Precision
+from capkit.errors import CapkitError
+from capkit.exporting.manifest import DEFAULT_MAX_BATCH, MANIFEST_FILE, Export, GraphFile
+from capkit.files import atomic, cache_entry, file_digest, key_of, remove, write_json
+from capkit.runtime.base import Stage
+from capkit.runtime.pipeline import Pipeline
+
+log = logging.getLogger(__name__)
+
+_CODE, _KERNELS, _EXPORT = (Path(package.__path__[0]) for package in (capkit, capkit_kernels, capkit_export))
+_SHARED_CODE = [(_CODE, "runtime/stages.py"), (_CODE, "exporting/graphs.py"), (_EXPORT, "onnx_graph/*.py")]
+_EXTRACTOR_CODE = [(_CODE, "vision/extractors/*.py")]
+_CAPTIONER_CODE = [(_CODE, "models/*.py"), (_CODE, "decoding/step.py"), (_KERNELS, "*/reference.py")]
+
+
+def _code_digests(places: list[tuple[Path, str]]) -> list[str]:
+    """Researchers edit the model's source, and a version number would not notice."""
+    return [file_digest(file) for folder, pattern in _SHARED_CODE + places for file in sorted(folder.glob(pattern))]
+
+
+def extractor_key(pipeline: Pipeline) -> str:
+    return key_of(pipeline.require_extractor().identity, _code_digests(_EXTRACTOR_CODE))
+
+
+def captioner_key(pipeline: Pipeline) -> str:
+    files = [file_digest(pipeline.require_model() / name) for name in (CONFIG_FILE, WEIGHTS_FILE)]
+    return key_of(files, pipeline.beam, _code_digests(_CAPTIONER_CODE))
+
+
+def _whole(folder: Path, precision: Precision) -> Export | None:
+    try:
+        export = Export.read(folder)
+        for stage in export.manifest.graphs[precision].stages:
+            export.graph(precision, stage)
+    except (OSError, CapkitError):
+        return None
+    return export
+
+
+def _cached_export(pipeline: Pipeline, precision: Precision, name: str) -> Export:
+    with cache_entry("graphs", f"{name}-{precision}", lambda folder: bool(_whole(folder, precision))) as (
+        folder,
+        ready,
+    ):
+        if not ready:
+            log.info("Preparing ONNX graphs in %s. This happens once.", folder.parent)
+            from capkit.exporting.graphs import add_graphs, start_export
+
+            remove(folder)
+            with atomic(folder) as draft:
+                export = add_graphs(start_export(pipeline, draft, DEFAULT_MAX_BATCH), pipeline, precision)
+                write_json(draft / MANIFEST_FILE, export.manifest)
+    return Export.read(folder)
+
+
+class CachedGraphs:
+    """Call it with a stage's name. Models that share an extractor share its graph."""
+
+    def __init__(self, pipeline: Pipeline, precision: Precision) -> None:
+        self.pipeline, self.precision = pipeline, precision
+        self._part = cache(self._export)
+
+    def _export(self, extractor: bool) -> Export:
+        whole = self.pipeline
+        if extractor:
+            return _cached_export(Pipeline(whole.extractor), self.precision, f"extractor-{extractor_key(whole)}")
+        part = Pipeline(None, whole.model, whole.beam)
+        return _cached_export(part, self.precision, f"captioner-{captioner_key(whole)}")
+
+    def __call__(self, stage: Stage) -> GraphFile:
+        return self._part(stage == "extractor").graph(self.precision, stage)

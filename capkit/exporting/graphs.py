@@ -1,0 +1,135 @@
+"""Turn a pipeline's stages into ONNX graphs, and check them against torch."""
+
+import importlib.metadata
+import logging
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from capkit import __version__
+from capkit.config import WEIGHTS_FILE, Precision, read_config
+from capkit.data.features import flat_names, flatten, random_features
+from capkit.exporting import reference as references
+from capkit.exporting.manifest import (
+    EXPORT_FORMAT,
+    REFERENCE_FILE,
+    Agreement,
+    Export,
+    Graph,
+    GraphFile,
+    GraphSet,
+    Manifest,
+    StoredFile,
+    TensorSpec,
+)
+from capkit.files import file_digest
+from capkit.runtime.base import NEXT, Stage
+from capkit.runtime.eager import TorchRuntime
+from capkit.runtime.host import HostDevice
+from capkit.runtime.modules import StageModules
+from capkit.runtime.onnx import OnnxRuntime
+from capkit.runtime.pipeline import Pipeline
+from capkit_export.onnx_graph import passes
+from capkit_export.onnx_graph.tracing import trace
+
+log = logging.getLogger(__name__)
+
+_EXAMPLE_BATCH = 2
+_LARGEST_CHECKED_BATCH = 8
+
+
+def start_export(pipeline: Pipeline, folder: Path, max_batch: int) -> Export:
+    """An export with no graphs yet: only torch's outputs, in float32, for the reference inputs."""
+    config = read_config(pipeline.model) if pipeline.model else None
+    runtime = TorchRuntime(StageModules(pipeline, "fp32"), "cpu", "fp32", _LARGEST_CHECKED_BATCH)
+    reference = references.record_captioner(runtime, config) if config else {}
+    if pipeline.extractor:
+        reference |= references.record_extractor(runtime, pipeline.extractor)
+    folder.mkdir(parents=True, exist_ok=True)
+    references.write_reference(folder / REFERENCE_FILE, reference)
+    manifest = Manifest(
+        format_version=EXPORT_FORMAT,
+        model=config,
+        extractor=pipeline.extractor,
+        weights_sha256=file_digest(pipeline.model / WEIGHTS_FILE) if pipeline.model else None,
+        beam=pipeline.beam,
+        max_batch=max_batch,
+        versions={"capkit": __version__} | {name: importlib.metadata.version(name) for name in ("torch", "onnx")},
+        reference=StoredFile.of(folder / REFERENCE_FILE, folder),
+        graphs={},
+    )
+    return Export(folder, manifest)
+
+
+def _examples(manifest: Manifest, modules: StageModules) -> dict[Stage, tuple[dict[str, Tensor], list[str]]]:
+    """For each stage, inputs to trace it with and the names of its outputs."""
+    examples: dict[Stage, tuple[dict[str, Tensor], list[str]]] = {}
+    if spec := manifest.extractor:
+        pixels = torch.zeros(_EXAMPLE_BATCH, spec.preprocessing.size, spec.preprocessing.size, 3, dtype=torch.uint8)
+        examples["extractor"] = {"pixels": pixels}, flat_names(spec.sources)
+    if config := manifest.model:
+        arrays = flatten(random_features(config.sources, _EXAMPLE_BATCH), config.sources)
+        features = dict(zip(flat_names(config.sources), map(torch.from_numpy, arrays), strict=True))
+        encoded = modules("encoder")(features)
+        examples["encoder"] = features, list(encoded)
+        examples["step"] = encoded, [*(NEXT + name for name in encoded if not name.startswith("memory_")), "logits"]
+    return examples
+
+
+def _specs(values: Iterable[ir.Value]) -> tuple[TensorSpec, ...]:
+    described = (
+        {"name": each.name, "dtype": each.dtype and each.dtype.numpy().name, "shape": each.shape and each.shape[1:]}
+        for each in values
+    )
+    return msgspec.convert(list(described), tuple[TensorSpec, ...])
+
+
+def _adapt(model: ir.Model, precision: Precision) -> None:
+    if precision == "fp32":
+        passes.unstack_products(model)
+    else:
+        passes.compute_in_float32(model, ["LayerNormalization"])
+    if precision == "bf16":  # opset 20 defines these for no bfloat16
+        passes.compute_in_float32(model, ["Conv", "AveragePool"])
+
+
+def _check(export: Export, precision: Precision) -> Agreement:
+    with tempfile.TemporaryDirectory(dir=export.folder) as scratch:
+
+        def runnable(stage: Stage) -> GraphFile:
+            graph = export.graph(precision, stage)
+            if precision != "bf16":
+                return graph
+            passes.widen(model := ir.load(graph.path))  # ONNX Runtime has no bfloat16 kernels for a CPU
+            path = passes.save(model, Path(scratch, graph.path.name))[0]
+            return GraphFile(path, _specs(model.graph.inputs), _specs(model.graph.outputs))
+
+        manifest = export.manifest
+        return references.check_runtime(
+            OnnxRuntime(runnable, HostDevice(), precision, _LARGEST_CHECKED_BATCH),
+            references.read_reference(manifest.reference.inside(export.folder)),
+            manifest.extractor,
+            manifest.model,
+            references.batches_to_check(_LARGEST_CHECKED_BATCH),
+        )
+
+
+def add_graphs(export: Export, pipeline: Pipeline, precision: Precision) -> Export:
+    """Write one precision's graphs into the export's folder, and raise unless they agree with torch."""
+    modules, stages = StageModules(pipeline, precision), {}
+    (export.folder / precision).mkdir()
+    for stage, (inputs, outputs) in _examples(export.manifest, modules).items():
+        log.info("Exporting the %s in %s.", stage, precision)
+        model = trace(modules(stage), inputs, outputs)
+        _adapt(model, precision)
+        files = passes.save(model, export.folder / precision / f"{stage}.onnx")
+        stored = tuple(StoredFile.of(file, export.folder) for file in files)
+        stages[stage] = Graph(stored, _specs(model.graph.inputs), _specs(model.graph.outputs))
+    earlier = export.manifest.graphs
+    agreement = _check(export.changed(graphs={precision: GraphSet(stages, None)}), precision)
+    return export.changed(graphs=earlier | {precision: GraphSet(stages, agreement)})

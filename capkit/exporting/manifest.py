@@ -1,0 +1,140 @@
+"""An export's `manifest.json`: all that a program needs to know to run the graphs beside it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from capkit.config import Count, ExtractorSpec, ModelConfig, Precision, Settings
+from capkit.errors import CapkitError
+from capkit.files import decode_versioned, file_digest, key_of
+from capkit.runtime.base import Stage
+from capkit.runtime.pipeline import Beam
+
+EXPORT_FORMAT = 1
+MANIFEST_FILE = "manifest.json"
+REFERENCE_FILE = "reference.safetensors"
+DEFAULT_MAX_BATCH = 64
+
+ElementType = Literal["bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32"]
+
+
+class TensorSpec(Settings):
+    name: str
+    dtype: ElementType
+    shape: tuple[Count, ...]  # after the batch axis
+
+
+class StoredFile(Settings):
+    path: Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]  # below the export's folder
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, file: Path, folder: Path) -> "StoredFile":
+        return cls(file.relative_to(folder).as_posix(), file.stat().st_size, file_digest(file))
+
+    def inside(self, folder: Path, verify: bool = False) -> Path:
+        """The file's path, once it is known to be whole. Hashing is optional, since it costs more than loading."""
+        file = folder / self.path
+        if not file.is_file() or file.stat().st_size != self.size or (verify and file_digest(file) != self.sha256):
+            raise CapkitError(f"{file} is missing, cut off or not the file in {MANIFEST_FILE}. Copy or export again.")
+        return file
+
+
+class Graph(Settings):
+    files: Annotated[tuple[StoredFile, ...], msgspec.Meta(min_length=1)]  # the ONNX file, then its weights
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+
+class Agreement(Settings):
+    """How far a runtime was from torch in float32, at worst. docs/deployment.md defines the measures."""
+
+    runtime: str
+    batches: tuple[int, ...]
+    feature_error: float | None = None
+    log_prob_error: float | None = None
+    same_captions: float | None = None
+
+    def __str__(self) -> str:
+        measures = {
+            "features differ by {:.2g}": self.feature_error,
+            "log-probabilities differ by {:.2g}": self.log_prob_error,
+            "{:.0%} of captions are the same": self.same_captions,
+        }
+        return ", ".join(text.format(value) for text, value in measures.items() if value is not None)
+
+
+class GraphSet(Settings):
+    stages: dict[Stage, Graph]
+    check: Agreement | None
+
+
+class EngineTarget(Settings):
+    """A plan runs only where all of these are the same."""
+
+    library: Literal["tensorrt", "tensorrt_rtx"]
+    version: str
+    capability: int
+    platform: str
+
+    def __str__(self) -> str:
+        return f"{self.library} {self.version} on sm{self.capability}, {self.platform}"
+
+
+class EngineSet(Settings):
+    target: EngineTarget
+    precision: Precision
+    built_from: str  # `Export.key_of_graphs`
+    files: dict[Stage, StoredFile]
+    check: Agreement | None  # None when built without a GPU
+
+
+class Manifest(Settings):
+    format_version: int
+    model: ModelConfig | None  # None in a cache entry that only extracts
+    extractor: ExtractorSpec | None
+    weights_sha256: str | None
+    beam: Beam
+    max_batch: Annotated[int, msgspec.Meta(ge=1, le=4096)]
+    versions: dict[str, str]
+    reference: StoredFile
+    graphs: dict[Precision, GraphSet]
+    engines: tuple[EngineSet, ...] = ()
+
+
+@dataclass(frozen=True)
+class GraphFile:
+    path: Path
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+
+@dataclass(frozen=True)
+class Export:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def read(cls, folder: Path) -> "Export":
+        file = folder / MANIFEST_FILE
+        return cls(folder, decode_versioned(file.read_bytes(), Manifest, EXPORT_FORMAT, file))
+
+    def changed(self, **fields: object) -> "Export":
+        return Export(self.folder, msgspec.structs.replace(self.manifest, **fields))
+
+    def key_of_graphs(self, precision: Precision) -> str:
+        """Changes with anything that an engine is built from."""
+        return key_of(self.manifest.graphs[precision].stages, self.manifest.max_batch)
+
+    def graph(self, precision: Precision, stage: Stage, verify: bool = False) -> GraphFile:
+        if (graph := self.manifest.graphs[precision].stages.get(stage)) is None:
+            raise CapkitError(f"{self.folder} has no {stage} graph. Export the model again.")
+        paths = [file.inside(self.folder, verify) for file in graph.files]
+        return GraphFile(paths[0], graph.inputs, graph.outputs)
+
+
+def is_export(folder: Path) -> bool:
+    return (folder / MANIFEST_FILE).is_file()

@@ -1,0 +1,152 @@
+"""Record what a runtime computes on a few inputs, and hold another runtime to that record. This needs no torch."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from capkit.config import SAMPLE_PHOTO, ExtractorSpec, ModelConfig, Precision
+from capkit.data.features import flat_names, flatten, random_features, unflatten
+from capkit.data.images import load_pixels
+from capkit.decoding.search import IMPOSSIBLE, run_search
+from capkit.errors import DisagreementError
+from capkit.exporting.manifest import Agreement
+from capkit.runtime.base import BEAM_STATE, Runtime
+
+Reference = dict[str, np.ndarray]
+
+# Three photos repeat down a batch. Batch sizes are mostly powers of two, so rows that get swapped are noticed.
+_PHOTOS = 3
+_LIKELIEST = 16
+# The most that features (relative) and log-probabilities (root mean square) may differ from torch's in float32.
+TOLERANCES: dict[Precision, tuple[float, float]] = {
+    "fp32": (1e-3, 2e-3),
+    "fp16": (0.02, 0.03),
+    "bf16": (0.08, 0.2),
+    "int8": (0.3, 0.3),
+}
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def record_extractor(runtime: Runtime, spec: ExtractorSpec) -> Reference:
+    photo = load_pixels(SAMPLE_PHOTO, spec.preprocessing)
+    pixels = np.stack([photo, photo[::-1], photo.transpose(1, 0, 2)[..., ::-1]])
+    runtime.extract(pixels)
+    names = flat_names(spec.sources)
+    return {"pixels": pixels} | {f"extracted/{n}": a for n, a in zip(names, runtime.read(*names), strict=True)}
+
+
+def record_captioner(runtime: Runtime, config: ModelConfig) -> Reference:
+    """The search's state before and after every step, and the likeliest words there, on padded random features."""
+    features = random_features(config.sources, _PHOTOS, padded=True)
+    runtime.give_features(features, config.sources)
+    runtime.encode()
+    states, log_probs = [runtime.read(*BEAM_STATE)], []
+    for _ in range(config.architecture.max_length):
+        runtime.step()
+        states.append(runtime.read(*BEAM_STATE))
+        log_probs.append(_log_softmax(runtime.read("logits")[0]))
+    words = np.argsort(-np.stack(log_probs), axis=-1)[..., :_LIKELIEST]  # [step, photo, beam, word]
+    given = zip(flat_names(config.sources), flatten(features, config.sources), strict=True)
+    return (
+        {f"given/{name}": array for name, array in given}
+        | {f"state/{name}": np.stack(steps) for name, steps in zip(BEAM_STATE, zip(*states, strict=True), strict=True)}
+        | {"words": words, "log_probs": np.take_along_axis(np.stack(log_probs), words, -1)}
+    )
+
+
+def write_reference(path: Path, reference: Reference) -> None:
+    path.write_bytes(safetensors.numpy.save({name: np.ascontiguousarray(each) for name, each in reference.items()}))
+
+
+def read_reference(path: Path) -> Reference:
+    return safetensors.numpy.load_file(path)
+
+
+def _feature_error(runtime: Runtime, reference: Reference, spec: ExtractorSpec, rows: np.ndarray) -> float:
+    runtime.extract(reference["pixels"][rows])
+    errors = []
+    for name, (tokens, mask) in runtime.read_features(spec.sources).items():
+        expected = reference[f"extracted/{name}_tokens"][rows]
+        if (mask != reference[f"extracted/{name}_mask"][rows]).any():
+            return np.inf
+        errors.append(np.linalg.norm(tokens - expected, axis=(1, 2)) / np.linalg.norm(expected, axis=(1, 2)))
+    return float(np.max(errors))
+
+
+def _forced_error(runtime: Runtime, reference: Reference, rows: np.ndarray, tolerance: float) -> float:
+    """Walk the reference's own path, so that a near tie which falls the other way cannot part the two."""
+    runtime.encode()
+    squares, counts = np.zeros(len(rows)), np.zeros(len(rows))
+    for step, (words, expected) in enumerate(zip(reference["words"], reference["log_probs"], strict=True)):
+        before, after = ({n: reference[f"state/{n}"][at][rows] for n in BEAM_STATE} for at in (step, step + 1))
+        runtime.run("step", before)
+        logits, scores = runtime.read("logits", "scores")
+        alive = (before["scores"] > IMPOSSIBLE / 2) & ~before["finished"]
+        error = np.take_along_axis(_log_softmax(logits), words[rows], -1) - expected[rows]
+        squares += np.where(alive, (error**2).mean(-1), 0).sum(1)
+        counts += alive.sum(1)
+        possible = after["scores"] > IMPOSSIBLE / 2
+        if not (np.abs(scores - after["scores"])[possible] <= 10 * tolerance).all():
+            return np.inf
+    return float(np.sqrt(squares / counts).max())
+
+
+def _same_captions(runtime: Runtime, reference: Reference, rows: np.ndarray, tolerance: float) -> float:
+    """Search freely. Another caption is accepted only if the runtime's scores for it add up, and are as good."""
+    length = len(reference["words"])
+    run_search(runtime, length)
+    tokens, word_log_probs, scores = (array[:, 0] for array in runtime.read("tokens", "word_log_probs", "scores"))
+    gaps = np.abs(scores - reference["state/scores"][-1][rows, 0])
+    if not (np.allclose(word_log_probs.sum(1), scores, atol=1e-2) and np.median(gaps) <= length * tolerance):
+        return np.nan
+    return float((tokens == reference["state/tokens"][-1][rows, 0]).all(1).mean())
+
+
+def check_runtime(
+    runtime: Runtime,
+    reference: Reference,
+    extractor: ExtractorSpec | None,
+    config: ModelConfig | None,
+    batches: Sequence[int],
+) -> Agreement:
+    """Raise DisagreementError unless the runtime computes what the reference did, at each batch size."""
+    feature_tolerance, tolerance = TOLERANCES[runtime.precision]
+    feature_errors, errors, same = [], [], []
+
+    def require(holds: bool, batch: int, fault: str) -> None:
+        if not holds:
+            raise DisagreementError(
+                f"{runtime.name} in {runtime.precision} on {runtime.device} disagrees with torch at batch {batch}: "
+                f"{fault}."
+            )
+
+    for batch in batches:
+        rows = np.arange(batch) % _PHOTOS
+        # A CPU has no kernels that depend on the batch, and takes seconds for a large one.
+        if extractor and (runtime.device != "cpu" or batch <= 2):
+            feature_errors.append(error := _feature_error(runtime, reference, extractor, rows))
+            require(error <= feature_tolerance, batch, f"features differ by {error:.2g}, not {feature_tolerance}")
+        if config:
+            given = [reference[f"given/{name}"][rows] for name in flat_names(config.sources)]
+            runtime.give_features(unflatten(given, config.sources), config.sources)
+            errors.append(error := _forced_error(runtime, reference, rows, tolerance))
+            require(error <= tolerance, batch, f"log-probabilities differ by {error:.2g}, not {tolerance} at most")
+            same.append(_same_captions(runtime, reference, rows, tolerance))
+            require(not np.isnan(same[-1]), batch, "its search finds captions with other scores")
+    return Agreement(
+        runtime.name,
+        tuple(batches),
+        max(feature_errors, default=None),
+        max(errors, default=None),
+        float(np.average(same, weights=batches)) if same else None,
+    )
+
+
+def batches_to_check(max_batch: int) -> list[int]:
+    return sorted({min(batch, max_batch) for batch in (1, 2, 8, max_batch)})

@@ -1,0 +1,182 @@
+"""Choose a runtime, a device and a precision. What was asked for by name is used, or refused with the reason."""
+
+import importlib.util
+import logging
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from capkit.config import Precision, parse_precision
+from capkit.errors import CapkitError, UnavailableError
+from capkit.exporting.cache import CachedGraphs
+from capkit.exporting.manifest import DEFAULT_MAX_BATCH, Export
+from capkit.runtime.base import Runtime
+from capkit.runtime.gpus import gpus
+from capkit.runtime.host import Device, HostDevice
+from capkit.runtime.pipeline import Pipeline
+
+log = logging.getLogger(__name__)
+
+CPU_BATCH = 8
+# What each runtime can do on each kind of device, the default first.
+_PRECISIONS: dict[tuple[str, str], tuple[Precision, ...]] = {
+    ("torch", "cpu"): ("fp32", "bf16", "fp16"),
+    ("torch", "cuda"): ("fp32", "fp16", "bf16"),
+    ("onnx", "cpu"): ("fp32", "fp16"),
+    ("onnx", "cuda"): ("fp16", "fp32"),
+    ("fused", "cuda"): ("fp16", "bf16", "fp32"),
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for. None leaves it open."""
+
+    pipeline: Pipeline
+    export: Export | None = None
+    runtime: str = "auto"
+    device: str | None = None
+    precision: str | None = None
+    batch: int | None = None
+
+
+def resolve_device(device: str | None) -> str:
+    """`cpu` or `cuda:N`. By default the first GPU, if there is one."""
+    if device in (None, "auto"):
+        return "cuda:0" if gpus() else "cpu"
+    if not (match := re.fullmatch(r"cpu|cuda(?::(\d+))?", device or "")):
+        raise CapkitError(f"There is no device named {device!r}. Use cpu, cuda or cuda:N.")
+    if device == "cpu":
+        return device
+    if (index := int(match[1] or 0)) >= len(gpus()):
+        found = f"only {len(gpus())}" if gpus() else "no NVIDIA GPU or driver"
+        raise UnavailableError(f"Cannot use {device}: this machine has {found}. Leave out --device.")
+    return f"cuda:{index}"
+
+
+def torch_device(device: str | None) -> str:
+    import torch
+
+    if (resolved := resolve_device(device)) == "cpu" or torch.cuda.is_available():
+        return resolved
+    cause = f"torch {torch.__version__} cannot use this GPU. Install a build for its driver's CUDA version"
+    if device not in (None, "auto"):
+        raise UnavailableError(f"{cause}, or pass --device cpu.")
+    log.warning("%s. Using the CPU.", cause)
+    return "cpu"
+
+
+def _memory(device: str) -> Device:
+    if device == "cpu":
+        return HostDevice()
+    from capkit.runtime.cuda import CudaDevice
+
+    return CudaDevice(int(device.partition(":")[2]))
+
+
+def _precision(request: Request, device: str) -> Precision:
+    supported = _PRECISIONS[request.runtime, device.partition(":")[0]]
+    wanted = [each for each in supported if request.precision in (None, each)]
+    if not wanted:
+        raise UnavailableError(f"{request.runtime} on {device} runs {', '.join(supported)}, not {request.precision}.")
+    if (export := request.export) is None:
+        return wanted[0]
+    if stored := [each for each in wanted if each in export.manifest.graphs]:
+        return stored[0]
+    raise UnavailableError(
+        f"{export.folder} holds {', '.join(export.manifest.graphs)} graphs, and {request.runtime} on {device} needs "
+        f"{wanted[0]} here. Add them: capkit export --model MODEL --out {export.folder} --precision {wanted[0]}"
+    )
+
+
+def _batch(request: Request, device: str) -> int:
+    most = request.export.manifest.max_batch if request.export else DEFAULT_MAX_BATCH
+    if request.export and request.batch and request.batch > most:
+        raise CapkitError(
+            f"{request.export.folder} takes batches of up to {most}. For {request.batch}, run: "
+            f"capkit export --model MODEL --out NEW --max-batch {request.batch}"
+        )
+    return request.batch or (min(CPU_BATCH, most) if device == "cpu" else most)
+
+
+def _require_model(request: Request) -> None:
+    if request.export:
+        raise UnavailableError(
+            f"{request.export.folder} is an export, which {request.runtime} cannot run. Use --runtime onnx or trt, or "
+            "give the model that it was made from."
+        )
+
+
+def _require_gpu(request: Request) -> str:
+    if (device := resolve_device(request.device)) == "cpu":
+        cause = "not on the CPU" if gpus() else "and this machine has none"
+        raise UnavailableError(f"The {request.runtime} runtime runs on an NVIDIA GPU, {cause}. Use --runtime onnx.")
+    return device
+
+
+def _open_torch(request: Request) -> Runtime:
+    _require_model(request)
+    from capkit.runtime.eager import TorchRuntime
+    from capkit.runtime.modules import StageModules
+
+    device = torch_device(request.device)
+    precision = _precision(request, device)
+    return TorchRuntime(StageModules(request.pipeline, precision, device), device, precision, _batch(request, device))
+
+
+def _open_onnx(request: Request) -> Runtime:
+    from capkit.runtime.onnx import OnnxRuntime
+
+    device = resolve_device(request.device)
+    precision = _precision(request, device)
+    graphs = partial(request.export.graph, precision) if request.export else CachedGraphs(request.pipeline, precision)
+    return OnnxRuntime(graphs, _memory(device), precision, _batch(request, device))
+
+
+def _open_fused(request: Request) -> Runtime:
+    _require_model(request)
+    device = torch_device(_require_gpu(request))
+    if not importlib.util.find_spec("triton"):
+        raise UnavailableError("The fused runtime needs Triton, which torch brings on Linux. Use --runtime onnx.")
+    from capkit.runtime.fused import FusedRuntime
+    from capkit.runtime.modules import StageModules
+    from capkit_kernels.lowering import triton_lowering
+
+    precision = _precision(request, device)
+    modules = StageModules(request.pipeline, precision, device, triton_lowering())
+    return FusedRuntime(modules, device, precision, _batch(request, device))
+
+
+_OPENERS: dict[str, Callable[[Request], Runtime]] = {"torch": _open_torch, "onnx": _open_onnx, "fused": _open_fused}
+RUNTIMES = tuple(_OPENERS)
+
+
+def _candidates(request: Request) -> list[Request]:
+    """What `auto` tries, fastest first."""
+    device = resolve_device(request.device)
+    names = [] if device == "cpu" else ["onnx"] if request.export else ["fused", "onnx"]
+    candidates = [replace(request, runtime=name, device=device) for name in names]
+    if device == "cpu" or request.device in (None, "auto"):
+        on_cpu = "torch" if request.precision == "bf16" and not request.export else "onnx"
+        candidates.append(replace(request, runtime=on_cpu, device="cpu"))
+    return candidates
+
+
+def open_runtime(request: Request) -> Runtime:
+    if request.runtime not in ("auto", *RUNTIMES):
+        raise CapkitError(f"There is no runtime named {request.runtime!r}. Choose from: auto, {', '.join(RUNTIMES)}.")
+    if request.precision:
+        parse_precision(request.precision)
+    if request.batch is not None and request.batch < 1:
+        raise CapkitError(f"A batch holds at least one photo, not {request.batch}.")
+    *hopes, last = _candidates(request) if request.runtime == "auto" else [request]
+    for candidate in hopes:
+        try:
+            runtime = _OPENERS[candidate.runtime](candidate)
+            for stage in request.pipeline.stages:
+                runtime.load(stage)
+            return runtime
+        except UnavailableError as error:
+            log.warning("Not using %s on %s: %s", candidate.runtime, candidate.device, error)
+    return _OPENERS[last.runtime](last)

@@ -1,0 +1,119 @@
+"""Everything that a training run can be told, as typed settings, and the presets."""
+
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from capkit.config import Architecture, Count, Settings, Share
+from capkit.errors import CapkitError
+from capkit.runtime.pipeline import DEFAULT_BEAM, Beam
+
+Rate = Annotated[float, msgspec.Meta(gt=0, le=1)]
+Whole = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
+
+
+class CrossEntropySettings(Settings):
+    epochs: Whole = 19
+    batch: Count = 10  # photos, each with all its captions
+    learning_rate: Rate = 1e-4
+    schedule: Literal["paper", "cosine"] = "paper"
+    warmup_steps: Whole = 200  # of the cosine schedule; the paper's warms up over three epochs
+    betas: tuple[Share, Share] = (0.9, 0.98)
+    weight_decay: Amount = 0.0
+    clip: Amount = 0.0  # the largest norm of the gradient; 0 leaves it alone
+    label_smoothing: Share = 0.0
+    # Per source, how many randomly chosen tokens a training batch keeps.
+    keep_tokens: dict[str, Count] = msgspec.field(default_factory=dict)
+
+
+class Recipe(Settings):
+    """The LREGT paper's recipe by default."""
+
+    model: Architecture = Architecture()
+    extractor: Literal["siglip"] = "siglip"  # used when no features are given
+    min_word_count: Count = 5
+    xe: CrossEntropySettings = CrossEntropySettings()
+    beam: Beam = DEFAULT_BEAM
+    seed: Whole = 0
+    precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 where the hardware has it
+    save_precision: Literal["fp32", "fp16"] = "fp32"
+
+    def __post_init__(self) -> None:
+        if self.model.mixes_tokens and self.xe.keep_tokens:
+            raise ValueError("lcpm=mixer needs every token, so set xe.keep_tokens={}")
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "lregt": {},
+    "transformer": {"model": {"encoder": "plain", "decoder": "plain"}},
+    "small": {
+        "model": {
+            "width": 256,
+            "heads": 4,
+            "encoder_layers": 2,
+            "decoder_layers": 2,
+            "feed_forward": 1024,
+            "positions": "learned",
+            "tied_embeddings": True,
+        },
+        "min_word_count": 4,
+        "xe": {
+            "epochs": 8,
+            "batch": 40,
+            "learning_rate": 1e-3,
+            "schedule": "cosine",
+            "weight_decay": 0.05,
+            "clip": 1.0,
+            "label_smoothing": 0.1,
+            "keep_tokens": {"grid": 24},
+        },
+        "save_precision": "fp16",
+    },
+}
+
+
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Tables are merged key by key, except that an empty table empties one."""
+    merged = dict(base)
+    for key, value in changes.items():
+        nested = value and isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if nested else value
+    return merged
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        return msgspec.json.decode(text, type=dict) if path.suffix.lower() == ".json" else tomllib.loads(text)
+    except (UnicodeDecodeError, tomllib.TOMLDecodeError, msgspec.DecodeError) as error:
+        raise CapkitError(f"Cannot read {path} as UTF-8 TOML, or JSON if it is named so: {error}.") from None
+
+
+def _read_assignment(assignment: str) -> dict[str, Any]:
+    key, equals, text = (part.strip() for part in assignment.partition("="))
+    if not equals or not key:
+        raise CapkitError(f"--set takes KEY=VALUE, such as xe.epochs=4, not {assignment!r}.")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text  # a bare word
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return value
+
+
+def make_recipe(preset: str, file: Path | None = None, assignments: Sequence[str] = ()) -> Recipe:
+    """The preset, changed by the file, then by each KEY=VALUE."""
+    if preset not in PRESETS:
+        raise CapkitError(f"There is no preset named {preset!r}. Choose from: {', '.join(PRESETS)}.")
+    settings = PRESETS[preset]
+    for changes in [_read_file(file) if file else {}, *map(_read_assignment, assignments)]:
+        settings = _merged(settings, changes)
+    try:
+        return msgspec.convert(settings, Recipe, strict=False)
+    except msgspec.ValidationError as error:
+        raise CapkitError(f"Wrong setting: {str(error).replace('$.', '')}. docs/training.md lists them all.") from None

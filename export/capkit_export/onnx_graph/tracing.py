@@ -1,0 +1,83 @@
+"""A torch module from named tensors to named tensors becomes an ONNX graph with a free batch size."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import onnx_ir as ir
+import onnxscript.optimizer
+import torch
+from onnxscript import opset20 as op
+from torch import Tensor, nn
+
+# From 23 on torch emits `Attention`, which crashes TensorRT-RTX; below 17 LayerNorm is split up and overflows in fp16.
+OPSET = 20
+BATCH = "batch"
+
+
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """The stock translation computes shapes at run time and scales the whole cache at every step."""
+    if is_causal or dropout_p or enable_gqa or (attn_mask is not None and attn_mask.dtype == ir.DataType.BOOL):
+        raise NotImplementedError("only attention with an additive mask, or none, is exported")
+    factor = op.Cast(op.Constant(value_float=scale or query.shape[-1] ** -0.5), to=query.dtype)
+    scores = op.MatMul(op.Mul(query, factor), op.Transpose(key, perm=[0, 1, 3, 2]))
+    return op.MatMul(op.Softmax(scores if attn_mask is None else op.Add(scores, attn_mask), axis=-1), value)
+
+
+class _Positional(nn.Module):
+    def __init__(self, module: nn.Module, inputs: list[str], outputs: list[str]) -> None:
+        super().__init__()
+        self.module, self.inputs, self.outputs = module, inputs, outputs
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        # A module may write into its inputs, which a graph may not. The clones leave no node behind.
+        results = self.module({name: each.clone() for name, each in zip(self.inputs, tensors, strict=True)})
+        return tuple(results[name] for name in self.outputs)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns about its own internals, on which a user cannot act."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(previous)
+
+
+def trace(module: nn.Module, example: Mapping[str, Tensor], outputs: list[str]) -> ir.Model:
+    """Each tensor's first axis is the batch, which must be at least 2 in `example`."""
+    batch = torch.export.Dim.DYNAMIC
+    with _quiet(), torch.no_grad():
+        program = torch.onnx.export(
+            _Positional(module, list(example), outputs).eval(),
+            tuple(example.values()),
+            input_names=list(example),
+            output_names=outputs,
+            dynamic_shapes=(tuple({0: batch} for _ in example),),
+            custom_translation_table={torch.ops.aten.scaled_dot_product_attention.default: _attention},
+            opset_version=OPSET,
+            optimize=False,
+            verbose=False,
+        )
+        assert program is not None
+        model = program.model
+        # The limits are raised so that transposed weights are folded too.
+        onnxscript.optimizer.optimize_ir(model, input_size_limit=2**31, output_size_limit=2**31)
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        assert value.shape is not None
+        value.shape = ir.Shape([BATCH, *value.shape[1:]])
+    return model

@@ -1,0 +1,101 @@
+import contextlib
+import io
+import os
+from typing import NamedTuple
+from unittest import mock
+
+import hypothesis
+import pytest
+
+from capkit.cli.main import main
+from capkit.runtime.gpus import gpus
+
+# Triton reads this when it is imported. Without a GPU its interpreter runs the kernels on CPU tensors.
+os.environ.setdefault("TRITON_INTERPRET", "0" if gpus() else "1")
+
+hypothesis.settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not gpus():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    with mock.patch.dict(os.environ, CAPKIT_CACHE=str(tmp_path_factory.mktemp("cache"))):
+        yield
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    def succeeded(self):
+        assert self.status == 0, self.err
+        return self.out
+
+    def refused(self, *phrases):
+        assert self.status == 2, self
+        for phrase in phrases:
+            assert str(phrase) in self.err
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Run `capkit` in this process. An unexpected exception fails the test, as its traceback would a user."""
+
+    def run(*arguments):
+        out, err = io.StringIO(), io.StringIO()
+        with (
+            mock.patch("sys.argv", ["capkit", *map(str, arguments)]),
+            contextlib.redirect_stdout(out),
+            contextlib.redirect_stderr(err),
+            pytest.raises(SystemExit) as ending,
+        ):
+            main()
+        return Outcome(ending.value.code or 0, out.getvalue(), err.getvalue())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def toy_set(tmp_path_factory):
+    from tests.support import write_toy_set
+
+    return write_toy_set(tmp_path_factory.mktemp("toy set"))
+
+
+@pytest.fixture(scope="session")
+def tiny_siglip(tmp_path_factory):
+    from tests.support import write_tiny_siglip
+
+    return write_tiny_siglip(tmp_path_factory.mktemp("siglip"))
+
+
+@pytest.fixture(scope="session")
+def toy_store(cli, toy_set, tiny_siglip, tmp_path_factory):
+    store = tmp_path_factory.mktemp("store") / "features.h5"
+    cli("extract", toy_set, "--out", store, "--weights", tiny_siglip, "--runtime=torch", "--device=cpu").succeeded()
+    return store
+
+
+@pytest.fixture(scope="session")
+def toy_run(cli, toy_set, toy_store, tmp_path_factory):
+    from tests.support import TINY_SETTINGS
+
+    run = tmp_path_factory.mktemp("run")
+    settings = *TINY_SETTINGS, "--set=xe.epochs=16", "--device=cpu"
+    cli("train", toy_set, "--features", toy_store, "--out", run, *settings).succeeded()
+    return run
+
+
+@pytest.fixture(scope="session")
+def toy_export(cli, toy_run, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("export") / "toy"
+    cli(
+        "export", "--model", toy_run, "--out", folder, "--precision=fp32", "--precision=fp16", "--max-batch=12"
+    ).succeeded()
+    return folder

@@ -1,0 +1,89 @@
+"""On a GPU these run the compiled kernels; without one, Triton's interpreter."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from capkit.data.features import random_features
+from capkit.exporting.reference import check_runtime, record_captioner
+from capkit.runtime.fused import FusedRuntime
+from capkit.runtime.gpus import gpus
+from capkit.runtime.modules import captioner_stages
+from capkit_kernels.lowering import REFERENCE, triton_lowering
+from tests.kernel_cases import dlgm_inputs, lcpm_inputs
+from tests.support import ROOT, SOURCES, eager, search, tiny_model
+
+pytest.importorskip("triton")
+
+DEVICE = "cuda:0" if gpus() else "cpu"
+DTYPES = [
+    (torch.float32, 1e-4),
+    (torch.float16, 4e-3),
+    pytest.param(torch.bfloat16, 3e-2, marks=pytest.mark.gpu),  # the interpreter's bfloat16 products are wrong
+]
+SHAPES = [
+    *((1, 16), (5, 40), (70, 48), (259, 24)),
+    *(pytest.param(rows, width, marks=pytest.mark.gpu) for rows in (5, 49, 251, 1283) for width in (256, 512)),
+]
+
+
+def assert_near(result, expected, tolerance):
+    torch.testing.assert_close(result.double(), expected, rtol=tolerance, atol=tolerance * expected.std().item())
+
+
+@pytest.mark.parametrize("levels", [1, 2])
+@pytest.mark.parametrize(("rows", "width"), SHAPES)
+@pytest.mark.parametrize(("dtype", "tolerance"), DTYPES, ids=str)
+def test_dlgm_equals_its_reference(dtype, tolerance, rows, width, levels):
+    inputs = dlgm_inputs(rows, width, dtype, DEVICE)
+    result = triton_lowering().dlgm(*inputs, levels)
+    assert_near(result, REFERENCE.dlgm(*(each.double() for each in inputs), levels), tolerance)
+    assert torch.equal(result, triton_lowering().dlgm(*inputs, levels))
+
+
+def test_dlgm_keeps_values_beyond_float16():
+    attended, query, weight, bias = dlgm_inputs(5, 32, torch.float16, DEVICE)
+    inputs = attended, query * 20, weight, bias
+    result = triton_lowering().dlgm(*inputs, 2)
+    assert result.abs().max() > 65_504
+    assert_near(result, REFERENCE.dlgm(*(each.double() for each in inputs), 2), 4e-3)
+
+
+@pytest.mark.parametrize(("rows", "width"), SHAPES)
+@pytest.mark.parametrize(("dtype", "tolerance"), DTYPES, ids=str)
+def test_lcpm_equals_its_reference(dtype, tolerance, rows, width):
+    inputs = lcpm_inputs(rows, width, dtype, DEVICE)
+    result = triton_lowering().lcpm(*inputs)
+    assert_near(result, REFERENCE.lcpm(*(each.double() for each in inputs)), tolerance)
+    assert torch.equal(result, triton_lowering().lcpm(*inputs))
+
+
+def test_the_fused_runtime_writes_the_references_captions():
+    plain = tiny_model(max_length=4)
+    lowered = tiny_model(max_length=4).to(DEVICE).lower(triton_lowering())
+    fused, reference = FusedRuntime(captioner_stages(lowered, 3).__getitem__, DEVICE, "fp32", 4), eager(plain, 3)
+    assert (
+        check_runtime(fused, record_captioner(reference, plain.config), None, plain.config, [1, 3]).same_captions == 1
+    )
+    features = random_features(SOURCES, 4, seed=5, padded=True)
+    found, expected = (search(runtime, plain.config, features) for runtime in (fused, reference))
+    assert [each.text for each in found] == [each.text for each in expected]
+
+
+@pytest.mark.slow
+def test_every_kernel_compiles_for_an_a100_and_an_h100():
+    from capkit_kernels.launch import SHARED_MEMORY_LIMITS
+
+    command, environment = [sys.executable, "-m", "tests.kernel_cases"], os.environ | {"TRITON_INTERPRET": "0"}
+    child = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert child.returncode == 0, child.stderr
+    kernels = [json.loads(line) for line in child.stdout.splitlines()]
+    assert {each["sm"] for each in kernels} == {80, 90}
+    for each in kernels:
+        assert each["shared"] <= SHARED_MEMORY_LIMITS[each["sm"]], each
+        if each["name"] in ("dlgm_kernel", "lcpm_kernel"):
+            assert each["tensor_cores"] == each["half"], each
