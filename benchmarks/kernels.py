@@ -28,7 +28,9 @@ def main() -> None:
         for width, batch in ((256, 1), (512, 1), (512, 50), (512, 256)):
             inputs = _inputs(op, batch, width, torch.float16)
             calls = {name: partial(getattr(lowering, op), *inputs) for name, lowering in lowerings.items()}
-            times = {name: round(1000 * do_bench_cudagraph(call, return_mode="median"), 2) for name, call in calls.items()}
+            times = {
+                name: round(1000 * do_bench_cudagraph(call, return_mode="median"), 2) for name, call in calls.items()
+            }
             print(json.dumps({"gpu": torch.cuda.get_device_name(), "op": op, "width": width, "batch": batch} | times))
 
 

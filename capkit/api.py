@@ -139,11 +139,13 @@ def load(
     beam: int | None = None,
     batch: int | None = None,
     weights: str | None = None,
+    trust_engines: bool = False,
 ) -> LoadedModel:
     """Open a model, run or export folder; by default the bundled model.
 
     `batch` is the most photos that run together. `weights` is a folder or hub name for the extractor's weights.
+    `trust_engines` runs an export's TensorRT engines even if they were built elsewhere: they are executable code.
     """
     config, found = locate(model, beam, weights)
-    request = Request(found.pipeline, found.export, runtime, device, precision, batch)
+    request = Request(found.pipeline, found.export, runtime, device, precision, batch, trust_engines)
     return LoadedModel(config, request.pipeline, open_runtime(request))

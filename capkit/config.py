@@ -92,6 +92,14 @@ class Architecture(Settings):
         return 3 if self.decoder == "dmgd" else 1
 
     @property
+    def has_dlgm(self) -> bool:
+        return self.decoder == "dmgd" and self.dlgm_levels > 0
+
+    @property
+    def has_lcpm(self) -> bool:
+        return self.encoder == "lrem" and self.lcpm == "mlp"
+
+    @property
     def mixes_tokens(self) -> bool:
         return self.encoder == "lrem" and self.lcpm == "mixer"
 

@@ -57,7 +57,7 @@ def findings() -> dict[str, str | None]:
         "torch on a GPU": partial(_try_runtime, "torch", "cuda"),
         "onnx on a GPU": partial(_try_runtime, "onnx", "cuda"),
         "fused": partial(_try_runtime, "fused", None),
-        "export --trt": partial(plan_engines, None, None),
+        "trt, export --trt": partial(plan_engines, None, None),
         "export --trt --arch": partial(plan_engines, "sm80", "cpu"),
     }
     found: dict[str, str | None] = {}

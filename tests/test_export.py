@@ -1,5 +1,7 @@
 import importlib.util
 import shutil
+import subprocess
+import sys
 from unittest import mock
 
 import numpy as np
@@ -14,7 +16,7 @@ from capkit.exporting.manifest import Export
 from capkit.exporting.reference import check_runtime, record_captioner
 from capkit.models.storage import save_model
 from capkit.runtime.pipeline import Pipeline
-from tests.support import CAT, SOURCES, eager, search, tiny_model
+from tests.support import CAT, ROOT, SOURCES, eager, search, tiny_model
 
 needs_rtx = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="needs the trt-rtx extra")
 
@@ -108,3 +110,25 @@ def test_engines_build_for_an_a100(cli, toy_run, tmp_path, precision):
         ["extractor", "encoder", "step"],
     )
     assert all(file.inside(tmp_path, verify=True).stat().st_size > 1000 for file in engines.files.values())
+
+
+def test_half_precision_keeps_the_gate_norms_and_scores_in_float32(toy_export):
+    model = onnx.shape_inference.infer_shapes(onnx.load(toy_export / "fp16/step.onnx"))
+    types = {each.name: each.type.tensor_type.elem_type for each in (*model.graph.value_info, *model.graph.output)}
+    found = {}
+    for node in model.graph.node:
+        found.setdefault(node.op_type, set()).add(types[node.output[0]])
+    assert found["MatMul"] == {onnx.TensorProto.FLOAT16}
+    for operator in ("Gelu", "LayerNormalization", "LogSoftmax", "TopK"):
+        assert found[operator] == {onnx.TensorProto.FLOAT}, operator
+    assert types["next_scores"] == onnx.TensorProto.FLOAT
+
+
+def test_the_example_captions_from_a_copied_export_without_capkit(toy_export, toy_set, tmp_path):
+    folder, example = shutil.copytree(toy_export, tmp_path / "copy"), ROOT / "examples/caption_with_onnx_runtime.py"
+    program = (
+        "import runpy, sys; sys.modules.update(capkit=None, torch=None, onnx=None); sys.argv.pop(0); "
+        "runpy.run_path(sys.argv[0], run_name='__main__')"
+    )
+    command = [sys.executable, "-c", program, example, folder, toy_set / "test-01-green.png"]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "a green square on grey\n"

@@ -21,6 +21,7 @@ def caption(
     beam: options.Beam = None,
     batch: options.Batch = None,
     weights: options.Weights = None,
+    trust_engines: options.TrustEngines = False,
     output_format: Annotated[Literal["text", "jsonl", "csv", "coco"], typer.Option("--format")] = "text",
 ) -> None:
     """Caption photos."""
@@ -29,7 +30,16 @@ def caption(
     from capkit.data.results import result_writer
     from capkit.errors import PhotoError
 
-    loaded = load(model, runtime, device=device, precision=precision, beam=beam, batch=batch, weights=weights)
+    loaded = load(
+        model,
+        runtime,
+        device=device,
+        precision=precision,
+        beam=beam,
+        batch=batch,
+        weights=weights,
+        trust_engines=trust_engines,
+    )
     photos, failed, done = [], 0, 0
     for path in paths:
         found = photos_under(path) if path.is_dir() else [path]

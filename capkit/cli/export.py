@@ -44,4 +44,4 @@ def export(
     for name, graphs in manifest.graphs.items():
         print(f"{name} graphs agree with torch: {graphs.check}.")
     for engines in manifest.engines:
-        print(f"{engines.precision} engines for {engines.target}: {engines.check or 'unchecked, built without a GPU'}.")
+        print(engines)

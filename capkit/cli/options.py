@@ -15,6 +15,9 @@ Precision = Annotated[str | None, typer.Option(help="fp32, fp16, bf16 or int8. T
 Beam = Annotated[int | None, typer.Option(help="The width of the beam search. By default 5, or an export's own.")]
 Batch = Annotated[int | None, typer.Option(min=1, help="How many photos run together.")]
 Weights = Annotated[str | None, typer.Option(help="The extractor's weights: a folder, or a name on the model hub.")]
+TrustEngines = Annotated[
+    bool, typer.Option("--trust-engines", help="Run an export's engines even if another machine built them.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

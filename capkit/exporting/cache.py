@@ -46,7 +46,7 @@ def _whole(folder: Path, precision: Precision) -> Export | None:
     return export
 
 
-def _cached_export(pipeline: Pipeline, precision: Precision, name: str) -> Export:
+def _cached_export(pipeline: Pipeline, precision: Precision, name: str, plugins: bool = False) -> Export:
     with cache_entry("graphs", f"{name}-{precision}", lambda folder: bool(_whole(folder, precision))) as (
         folder,
         ready,
@@ -57,9 +57,18 @@ def _cached_export(pipeline: Pipeline, precision: Precision, name: str) -> Expor
 
             remove(folder)
             with atomic(folder) as draft:
-                export = add_graphs(start_export(pipeline, draft, DEFAULT_MAX_BATCH), pipeline, precision)
+                export = add_graphs(start_export(pipeline, draft, DEFAULT_MAX_BATCH), pipeline, precision, plugins)
                 write_json(draft / MANIFEST_FILE, export.manifest)
     return Export.read(folder)
+
+
+def export_for_engines(pipeline: Pipeline, precision: Precision) -> Export:
+    """All of a pipeline's stages in one export, with the plugin graphs."""
+    keys = [
+        extractor_key(pipeline) if pipeline.extractor else None,
+        captioner_key(pipeline) if pipeline.model else None,
+    ]
+    return _cached_export(pipeline, precision, f"whole-{key_of(keys)}", plugins=True)
 
 
 class CachedGraphs:

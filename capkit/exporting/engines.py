@@ -1,27 +1,46 @@
-"""Add TensorRT engines to an export."""
+"""Build an export's TensorRT engines, check them on the GPU, and keep the fastest that pass."""
 
 import logging
 import re
+import time
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
 
-from capkit.config import Precision
+from msgspec.structs import replace
+
+from capkit.config import ModelConfig, Precision
+from capkit.data.features import random_features
+from capkit.decoding.search import run_search
 from capkit.errors import CapkitError, UnavailableError
-from capkit.exporting.manifest import EngineSet, EngineTarget, Export, StoredFile
-from capkit.files import remove
-from capkit.runtime.choice import resolve_device
-from capkit.runtime.gpus import gpus
+from capkit.exporting.manifest import Agreement, EngineSet, EngineTarget, Export, StoredFile
+from capkit.exporting.reference import batches_to_check, check_runtime, read_reference
+from capkit.files import cache_folder, key_of, remove
+from capkit.runtime.base import Runtime, Stage
+from capkit.runtime.gpus import gpus, resolve_device
+from capkit.runtime.trt import TrtRuntime, tensorrt_errors
 from capkit_export.engine import BuildJob, build_engine
-from capkit_export.tensorrt_api import TensorRT, TensorRTError, host_platform, installed_libraries
+from capkit_export.tensorrt_api import host_platform, installed_libraries, open_tensorrt
 
 log = logging.getLogger(__name__)
 
 ENGINES_FOLDER = "engines"
+_TIMED_RUNS = 21
 
 
 @dataclass(frozen=True)
 class EnginePlan:
     target: EngineTarget
     device: int | None  # None builds without a GPU
+
+
+def plan_with(library: str, capability: int, device: int | None) -> EnginePlan:
+    with tensorrt_errors():
+        trt = open_tensorrt(library)
+    # TensorRT tunes an engine for one model of GPU. TensorRT-RTX leaves that until the engine is loaded.
+    gpu = None if device is None or trt.is_rtx else gpus()[device].name
+    return EnginePlan(EngineTarget(library, trt.version, capability, gpu, host_platform()), device)
 
 
 def plan_engines(arch: str | None, device: str | None) -> EnginePlan:
@@ -34,37 +53,121 @@ def plan_engines(arch: str | None, device: str | None) -> EnginePlan:
     if index is not None and capability in (None, gpus()[index].capability):
         if not libraries:
             raise UnavailableError("TensorRT is not installed. In capkit's folder, run: pip install '.[trt]'")
-        library, capability = libraries[0], gpus()[index].capability
-    elif capability is None:
+        return plan_with(libraries[0], gpus()[index].capability, index)
+    if capability is None:
         raise UnavailableError("There is no GPU to build for. Build on the target, or name it: --arch sm80 is an A100.")
-    elif "tensorrt_rtx" not in libraries:
+    if "tensorrt_rtx" not in libraries:
         raise UnavailableError(
             f"Only TensorRT-RTX builds for {arch} without that GPU. In capkit's folder, run: pip install '.[trt-rtx]'"
         )
-    else:
-        library, index = "tensorrt_rtx", None
+    return plan_with("tensorrt_rtx", capability, None)
+
+
+@dataclass(frozen=True)
+class Engines:
+    """A set of engines for an export. Their files are below `folder`, which is the export's or a cache entry."""
+
+    export: Export
+    record: EngineSet
+    folder: Path
+
+    def runtime(self, device: int, max_batch: int) -> TrtRuntime:
+        plans = {stage: file.inside(self.folder) for stage, file in self.record.files.items()}
+        return TrtRuntime(self.export, self.record, plans, device, max_batch)
+
+    def _mark(self, what: str, device: int | None = None) -> Path:
+        """Marks are kept in the cache, and not in the export, so that they do not travel with a copy."""
+        digests = [file.sha256 for file in self.record.files.values()]
+        return cache_folder() / "tensorrt" / f"{what}-{key_of(digests, None if device is None else gpus()[device])}"
+
+    def mark(self, what: str, device: int | None = None) -> None:
+        with suppress(OSError):  # without the mark, the work is only done again
+            self._mark(what, device).parent.mkdir(parents=True, exist_ok=True)
+            self._mark(what, device).touch()
+
+    def is_marked(self, what: str, device: int | None = None) -> bool:
+        return self._mark(what, device).exists()
+
+    def check(self, device: int) -> tuple[Agreement, TrtRuntime]:
+        manifest = self.export.manifest
+        runtime = self.runtime(device, manifest.max_batch)
+        reference = read_reference(manifest.reference.inside(self.export.folder, verify=True))
+        agreement = check_runtime(
+            runtime, reference, manifest.extractor, manifest.model, batches_to_check(manifest.max_batch)
+        )
+        self.mark("checked", device)
+        return agreement, runtime
+
+
+def captioner_ms(runtime: Runtime, config: ModelConfig) -> float:
+    """From one photo's features to its last token on the host, with every step forced."""
+    runtime.give_features(random_features(config.sources, 1), config.sources)
+    times = []
+    for _ in range(_TIMED_RUNS):
+        start = time.perf_counter()
+        run_search(runtime, config.architecture.max_length, forced=True)
+        runtime.read("tokens")
+        times.append(1000 * (time.perf_counter() - start))
+    return round(median(times), 3)
+
+
+def _build(
+    export: Export, precision: Precision, plan: EnginePlan, folder: Path, plugins: bool
+) -> dict[Stage, StoredFile]:
+    target, graphs, files = plan.target, export.manifest.graphs[precision], {}
+    home = folder / ENGINES_FOLDER / f"{precision}-sm{target.capability}-{key_of(target)[:8]}"
+    home.mkdir(parents=True, exist_ok=True)
+    for stage, graph in (graphs.with_plugins if plugins else graphs.stages).items():
+        log.info("Building the %s's engine%s with %s.", stage, " with plugins" * plugins, target)
+        source, *_ = [file.inside(export.folder, verify=True) for file in graph.files]
+        engine, timings = (
+            home / f"{stage}{'.plugins' * plugins}.engine",
+            cache_folder() / "tensorrt" / f"timings-{key_of(target)}",
+        )
+        limits = export.manifest.max_batch, target.capability, plan.device
+        with tensorrt_errors():
+            build_engine(BuildJob(target.library, str(source), str(engine), *limits, str(timings), plugins))
+        files[stage] = StoredFile.of(engine, folder)
+    return files
+
+
+def _checked_and_timed(engines: Engines, device: int, name: str) -> EngineSet:
+    agreement, runtime = engines.check(device)
+    config = engines.export.manifest.model
+    times = {name: captioner_ms(runtime, config)} if config else {}
+    return replace(engines.record, check=agreement, captioner_ms=engines.record.captioner_ms | times)
+
+
+def _faster_with_plugins(plain: Engines, plan: EnginePlan) -> EngineSet:
+    """Plugins come last, so that whatever they do to the GPU, the plain engines have already passed."""
+    assert plan.device is not None
+    record = plain.record
     try:
-        return EnginePlan(EngineTarget(library, TensorRT(library).version, capability, host_platform()), index)
-    except TensorRTError as error:
-        raise UnavailableError(str(error)) from None
+        files = record.files | _build(plain.export, record.precision, plan, plain.folder, plugins=True)
+        tried = Engines(plain.export, replace(record, files=files, plugins=True), plain.folder)
+        rival = _checked_and_timed(tried, plan.device, "trt with plugins")
+    except CapkitError as error:
+        log.warning("Keeping the engines without plugins. %s", error)
+        return record
+    times = rival.captioner_ms
+    return rival if times["trt with plugins"] < times["trt"] else replace(record, captioner_ms=times)
 
 
-def add_engines(export: Export, precision: Precision, plan: EnginePlan) -> Export:
-    target, files = plan.target, {}
-    name = f"{precision}-sm{target.capability}-{target.library}-{target.version}-{target.platform}"
-    folder = export.folder / ENGINES_FOLDER / name
-    remove(folder)
-    folder.mkdir(parents=True)
-    for stage in export.manifest.graphs[precision].stages:
-        log.info("Building the %s's engine with %s.", stage, target)
-        engine = folder / f"{stage}.engine"
-        graph = export.graph(precision, stage).path
-        aim = target.capability if plan.device is None else None
-        try:
-            build_engine(BuildJob(target.library, str(graph), str(engine), export.manifest.max_batch, plan.device, aim))
-        except TensorRTError as error:
-            raise UnavailableError(str(error)) from None
-        files[stage] = StoredFile.of(engine, export.folder)
-    others = (each for each in export.manifest.engines if (each.target, each.precision) != (target, precision))
-    built = EngineSet(target, precision, export.key_of_graphs(precision), files, None)
-    return export.changed(engines=(*others, built))
+def build_engines(
+    export: Export, precision: Precision, plan: EnginePlan, folder: Path, baseline: Runtime | None = None
+) -> Engines:
+    """Build below `folder`. With a GPU, raise unless they pass their check, and time them beside `baseline`."""
+    files, config = _build(export, precision, plan, folder, plugins=False), export.manifest.model
+    record = EngineSet(plan.target, precision, export.key_of_graphs(precision), files)
+    if plan.device is not None:
+        if baseline and config:
+            record = replace(record, captioner_ms={baseline.name: captioner_ms(baseline, config)})
+        record = _checked_and_timed(Engines(export, record, folder), plan.device, "trt")
+        if export.manifest.graphs[precision].with_plugins and plan.target.library == "tensorrt":  # RTX has none
+            record = _faster_with_plugins(Engines(export, record, folder), plan)
+    kept = [folder / file.path for file in record.files.values()]
+    for loser in set(kept[0].parent.iterdir()) - set(kept):
+        remove(loser)
+    engines = Engines(export, record, folder)
+    engines.mark("built")
+    return engines

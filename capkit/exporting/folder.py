@@ -3,16 +3,17 @@
 import logging
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import get_args
 
 from capkit.config import WEIGHTS_FILE, Precision, read_config
 from capkit.data.dataset import some_of
-from capkit.errors import CapkitError
-from capkit.exporting.engines import ENGINES_FOLDER, EnginePlan, add_engines
+from capkit.errors import CapkitError, UnavailableError
+from capkit.exporting.engines import ENGINES_FOLDER, EnginePlan, build_engines
 from capkit.exporting.manifest import DEFAULT_MAX_BATCH, MANIFEST_FILE, REFERENCE_FILE, Export, is_export
 from capkit.files import exclusive, file_digest, remove, write_json
+from capkit.runtime.choice import Request, open_runtime
 from capkit.runtime.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,12 @@ def _copy(source: Export, folder: Path, without: Sequence[Precision]) -> Export:
     manifest = source.manifest
     graphs = {precision: each for precision, each in manifest.graphs.items() if precision not in without}
     engines = tuple(each for each in manifest.engines if each.precision in graphs)
-    files = [file for each in graphs.values() for graph in each.stages.values() for file in graph.files]
+    files = [
+        file
+        for each in graphs.values()
+        for graph in (*each.stages.values(), *each.with_plugins.values())
+        for file in graph.files
+    ]
     for file in (manifest.reference, *files, *(file for each in engines for file in each.files.values())):
         (folder / file.path).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file.inside(source.folder, verify=True), folder / file.path)
@@ -81,6 +87,16 @@ def _draft_in(out: Path) -> Iterator[Path]:
     finally:
         if is_new and out.is_dir() and not any(out.iterdir()):
             out.rmdir()
+
+
+def _with_engines(export: Export, precisions: Sequence[Precision], plan: EnginePlan, model: Pipeline | None) -> Export:
+    baseline = None
+    if model and plan.device is not None:
+        with suppress(UnavailableError):  # a torch without CUDA only costs the comparison
+            baseline = open_runtime(Request(model, None, "torch", f"cuda:{plan.device}"))
+    kept = [each for each in export.manifest.engines if each.target != plan.target or each.precision not in precisions]
+    built = [build_engines(export, precision, plan, export.folder, baseline).record for precision in precisions]
+    return export.changed(engines=(*kept, *built))
 
 
 def write_export(
@@ -114,8 +130,7 @@ def write_export(
                 export = start_export(pipeline, draft, max_batch or DEFAULT_MAX_BATCH)
             for precision in precisions:
                 export = add_graphs(export, pipeline, precision)
-        for precision in precisions if engines else ():
-            assert engines
-            export = add_engines(export, precision, engines)
+        if engines:
+            export = _with_engines(export, precisions, engines, None if source else pipeline)
         write_json(draft / MANIFEST_FILE, export.manifest)
     return Export(out, export.manifest)

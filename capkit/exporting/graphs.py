@@ -36,6 +36,7 @@ from capkit.runtime.onnx import OnnxRuntime
 from capkit.runtime.pipeline import Pipeline
 from capkit_export.onnx_graph import passes
 from capkit_export.onnx_graph.tracing import trace
+from capkit_export.plugins.nodes import PLUGIN_NODES
 
 log = logging.getLogger(__name__)
 
@@ -119,17 +120,26 @@ def _check(export: Export, precision: Precision) -> Agreement:
         )
 
 
-def add_graphs(export: Export, pipeline: Pipeline, precision: Precision) -> Export:
+def _write(model: ir.Model, precision: Precision, folder: Path, name: str) -> Graph:
+    _adapt(model, precision)
+    stored = tuple(StoredFile.of(file, folder) for file in passes.save(model, folder / precision / name))
+    return Graph(stored, _specs(model.graph.inputs), _specs(model.graph.outputs))
+
+
+def add_graphs(export: Export, pipeline: Pipeline, precision: Precision, plugins: bool = True) -> Export:
     """Write one precision's graphs into the export's folder, and raise unless they agree with torch."""
-    modules, stages = StageModules(pipeline, precision), {}
+    modules, stages, with_plugins = StageModules(pipeline, precision), {}, {}
+    lowered = StageModules(pipeline, precision, lowering=PLUGIN_NODES)
+    # In float32 the kernels cannot use tensor cores, and would never be kept.
+    config = export.manifest.model if plugins and precision in ("fp16", "bf16") else None
+    has_ops = {"encoder": config.architecture.has_lcpm, "step": config.architecture.has_dlgm} if config else {}
     (export.folder / precision).mkdir()
-    for stage, (inputs, outputs) in _examples(export.manifest, modules).items():
+    for stage, example in _examples(export.manifest, modules).items():
         log.info("Exporting the %s in %s.", stage, precision)
-        model = trace(modules(stage), inputs, outputs)
-        _adapt(model, precision)
-        files = passes.save(model, export.folder / precision / f"{stage}.onnx")
-        stored = tuple(StoredFile.of(file, export.folder) for file in files)
-        stages[stage] = Graph(stored, _specs(model.graph.inputs), _specs(model.graph.outputs))
-    earlier = export.manifest.graphs
+        stages[stage] = _write(trace(modules(stage), *example), precision, export.folder, f"{stage}.onnx")
+        if has_ops.get(stage):
+            with_plugins[stage] = _write(
+                trace(lowered(stage), *example), precision, export.folder, f"{stage}.plugins.pb"
+            )
     agreement = _check(export.changed(graphs={precision: GraphSet(stages, None)}), precision)
-    return export.changed(graphs=earlier | {precision: GraphSet(stages, agreement)})
+    return export.changed(graphs=export.manifest.graphs | {precision: GraphSet(stages, agreement, with_plugins)})

@@ -70,18 +70,21 @@ class Agreement(Settings):
 class GraphSet(Settings):
     stages: dict[Stage, Graph]
     check: Agreement | None
+    # The stages again with DLGM and LCPM as plugin nodes. Only TensorRT's builder reads these.
+    with_plugins: dict[Stage, Graph] = msgspec.field(default_factory=dict)
 
 
 class EngineTarget(Settings):
     """A plan runs only where all of these are the same."""
 
-    library: Literal["tensorrt", "tensorrt_rtx"]
+    library: str
     version: str
     capability: int
+    gpu: str | None  # None for TensorRT-RTX, whose engines fit any GPU of that capability
     platform: str
 
     def __str__(self) -> str:
-        return f"{self.library} {self.version} on sm{self.capability}, {self.platform}"
+        return f"{self.library} {self.version} on {self.gpu or 'any GPU'} (sm{self.capability}, {self.platform})"
 
 
 class EngineSet(Settings):
@@ -89,7 +92,19 @@ class EngineSet(Settings):
     precision: Precision
     built_from: str  # `Export.key_of_graphs`
     files: dict[Stage, StoredFile]
-    check: Agreement | None  # None when built without a GPU
+    plugins: bool = False
+    check: Agreement | None = None  # None when built without a GPU
+    captioner_ms: dict[str, float] = msgspec.field(default_factory=dict)  # at batch 1, for each thing that was timed
+
+    def __str__(self) -> str:
+        heading = f"{self.precision} engines {'with' if self.plugins else 'without'} plugins, for {self.target}"
+        if self.check is None:
+            return f"{heading}: unchecked, since there was no GPU. They are checked when first loaded."
+        times = ", ".join(f"{name} {time:.2f} ms" for name, time in self.captioner_ms.items())
+        if "torch" in self.captioner_ms:
+            own = self.captioner_ms["trt with plugins" if self.plugins else "trt"]
+            times += f": {self.captioner_ms['torch'] / own:.1f} times as fast as torch"
+        return f"{heading}, agree with torch: {self.check}.\n  Captioner at batch 1: {times}."
 
 
 class Manifest(Settings):
@@ -127,7 +142,8 @@ class Export:
 
     def key_of_graphs(self, precision: Precision) -> str:
         """Changes with anything that an engine is built from."""
-        return key_of(self.manifest.graphs[precision].stages, self.manifest.max_batch)
+        graphs = self.manifest.graphs[precision]
+        return key_of(graphs.stages, graphs.with_plugins, self.manifest.max_batch)
 
     def graph(self, precision: Precision, stage: Stage, verify: bool = False) -> GraphFile:
         if (graph := self.manifest.graphs[precision].stages.get(stage)) is None:

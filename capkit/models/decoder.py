@@ -63,10 +63,9 @@ class DecoderLayer(nn.Module):
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        gated = architecture.decoder == "dmgd" and architecture.dlgm_levels > 0
         self.self_attention = SelfAttention(architecture)
         self.cross_attention = CrossAttention(architecture)
-        self.dlgm = DLGM(architecture.width, architecture.dlgm_levels) if gated else None
+        self.dlgm = DLGM(architecture.width, architecture.dlgm_levels) if architecture.has_dlgm else None
         self.block = Block(architecture)
 
     def forward(

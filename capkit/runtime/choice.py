@@ -2,17 +2,16 @@
 
 import importlib.util
 import logging
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 from capkit.config import Precision, parse_precision
 from capkit.errors import CapkitError, UnavailableError
-from capkit.exporting.cache import CachedGraphs
+from capkit.exporting.cache import CachedGraphs, export_for_engines
 from capkit.exporting.manifest import DEFAULT_MAX_BATCH, Export
 from capkit.runtime.base import Runtime
-from capkit.runtime.gpus import gpus
+from capkit.runtime.gpus import gpus, resolve_device, torch_device
 from capkit.runtime.host import Device, HostDevice
 from capkit.runtime.pipeline import Pipeline
 
@@ -25,6 +24,7 @@ _PRECISIONS: dict[tuple[str, str], tuple[Precision, ...]] = {
     ("torch", "cuda"): ("fp32", "fp16", "bf16"),
     ("onnx", "cpu"): ("fp32", "fp16"),
     ("onnx", "cuda"): ("fp16", "fp32"),
+    ("trt", "cuda"): ("fp16", "bf16", "fp32"),
     ("fused", "cuda"): ("fp16", "bf16", "fp32"),
 }
 
@@ -39,32 +39,7 @@ class Request:
     device: str | None = None
     precision: str | None = None
     batch: int | None = None
-
-
-def resolve_device(device: str | None) -> str:
-    """`cpu` or `cuda:N`. By default the first GPU, if there is one."""
-    if device in (None, "auto"):
-        return "cuda:0" if gpus() else "cpu"
-    if not (match := re.fullmatch(r"cpu|cuda(?::(\d+))?", device or "")):
-        raise CapkitError(f"There is no device named {device!r}. Use cpu, cuda or cuda:N.")
-    if device == "cpu":
-        return device
-    if (index := int(match[1] or 0)) >= len(gpus()):
-        found = f"only {len(gpus())}" if gpus() else "no NVIDIA GPU or driver"
-        raise UnavailableError(f"Cannot use {device}: this machine has {found}. Leave out --device.")
-    return f"cuda:{index}"
-
-
-def torch_device(device: str | None) -> str:
-    import torch
-
-    if (resolved := resolve_device(device)) == "cpu" or torch.cuda.is_available():
-        return resolved
-    cause = f"torch {torch.__version__} cannot use this GPU. Install a build for its driver's CUDA version"
-    if device not in (None, "auto"):
-        raise UnavailableError(f"{cause}, or pass --device cpu.")
-    log.warning("%s. Using the CPU.", cause)
-    return "cpu"
+    trust_engines: bool = False
 
 
 def _memory(device: str) -> Device:
@@ -148,7 +123,36 @@ def _open_fused(request: Request) -> Runtime:
     return FusedRuntime(modules, device, precision, _batch(request, device))
 
 
-_OPENERS: dict[str, Callable[[Request], Runtime]] = {"torch": _open_torch, "onnx": _open_onnx, "fused": _open_fused}
+def _engine_precisions(export: Export | None, device: str) -> list[Precision]:
+    """Those for which the export has engines for this kind of GPU."""
+    capability = gpus()[int(device.partition(":")[2])].capability
+    return (
+        [each.precision for each in export.manifest.engines if each.target.capability == capability] if export else []
+    )
+
+
+def _open_trt(request: Request) -> Runtime:
+    from capkit.exporting.engine_choice import open_engines
+    from capkit.exporting.engines import plan_engines
+
+    device = _require_gpu(request)
+    plan_engines(None, device)  # say that TensorRT is missing before exporting for it
+    anywhere = [each.precision for each in request.export.manifest.engines] if request.export else []
+    built = _engine_precisions(request.export, device) or anywhere
+    precision = built[0] if built and not request.precision else _precision(request, device)
+    batch = _batch(request, device)
+    export = request.export or export_for_engines(request.pipeline, precision).changed(
+        max_batch=max(batch, DEFAULT_MAX_BATCH)
+    )
+    return open_engines(export, precision, device, batch, request.trust_engines)
+
+
+_OPENERS: dict[str, Callable[[Request], Runtime]] = {
+    "torch": _open_torch,
+    "onnx": _open_onnx,
+    "fused": _open_fused,
+    "trt": _open_trt,
+}
 RUNTIMES = tuple(_OPENERS)
 
 
@@ -156,6 +160,8 @@ def _candidates(request: Request) -> list[Request]:
     """What `auto` tries, fastest first."""
     device = resolve_device(request.device)
     names = [] if device == "cpu" else ["onnx"] if request.export else ["fused", "onnx"]
+    if names and (built := _engine_precisions(request.export, device)) and request.precision in (None, *built):
+        names.insert(0, "trt")
     candidates = [replace(request, runtime=name, device=device) for name in names]
     if device == "cpu" or request.device in (None, "auto"):
         on_cpu = "torch" if request.precision == "bf16" and not request.export else "onnx"

@@ -12,7 +12,7 @@ from capkit.errors import CapkitError
 from capkit.files import exclusive, key_of
 from capkit.metrics.tokenizer import tokenize
 from capkit.models.storage import seeded_model
-from capkit.runtime.choice import torch_device
+from capkit.runtime.gpus import torch_device
 from capkit.training.batches import TrainingSet
 from capkit.training.loop import Trainer
 from capkit.training.recipe import Recipe

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from capkit_export.tensorrt_api import TensorRTError
 
+_SMALL_BATCHES = 8
+
 
 @dataclass(frozen=True)
 class BuildJob:
@@ -16,14 +18,24 @@ class BuildJob:
     graph: str
     engine: str
     max_batch: int
-    device: int | None = None  # the GPU to build on
-    capability: int | None = None  # without a GPU, the one to build for, such as 80. Only TensorRT-RTX can
+    capability: int  # 80 for an A100
+    device: int | None  # the GPU to build on. Only TensorRT-RTX can do without one
     timing_cache: str | None = None
+    plugins: bool = False
+
+
+def profiles(max_batch: int) -> list[tuple[int, int, int]]:
+    """The least, the favoured and the largest batch of each profile. TensorRT tunes for the favoured one alone."""
+    small = (1, 1, min(max_batch, _SMALL_BATCHES))
+    return [small] if max_batch <= _SMALL_BATCHES else [small, (_SMALL_BATCHES + 1, max_batch, max_batch)]
 
 
 def build_engine(job: BuildJob) -> None:
     # The child finds modules where this process does, and not in whichever folder the user happens to be.
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "TRITON_INTERPRET": "0"}
+    if job.device is not None:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[job.device] if visible else str(job.device)
     command = [sys.executable, "-P", "-m", "capkit_export.builder", json.dumps(asdict(job))]
     child = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment)
     if child.returncode:

@@ -2,7 +2,11 @@
 
 import importlib
 import importlib.util
+import os
 import platform
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 LIBRARIES = ("tensorrt", "tensorrt_rtx")
@@ -20,6 +24,20 @@ def installed_libraries() -> list[str]:
 
 def host_platform() -> str:
     return f"{platform.system()}-{platform.machine()}".lower()
+
+
+def read_cache(path: Path) -> bytes:
+    """TensorRT's caches only save time, so one that cannot be read or written is done without."""
+    with suppress(OSError):
+        return path.read_bytes()
+    return b""
+
+
+def write_cache(path: Path, content: Any) -> None:
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (draft := path.with_suffix(f".{os.getpid()}")).write_bytes(content)
+        draft.replace(path)
 
 
 class TensorRT:
@@ -57,3 +75,9 @@ class TensorRT:
         if result is None or result is False:
             raise self.error(action)
         return result
+
+
+@cache
+def open_tensorrt(library: str) -> TensorRT:
+    """One for the life of the process, since TensorRT keeps using the first logger that it is given."""
+    return TensorRT(library)

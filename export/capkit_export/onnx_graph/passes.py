@@ -98,5 +98,5 @@ def save(model: ir.Model, path: Path) -> list[Path]:
     common.RemoveUnusedNodesPass()(model)
     common.ClearMetadataAndDocStringPass()(model)  # the exporter records stack traces, with this machine's paths
     weights = path.with_suffix(".weights")
-    ir.save(model, path, external_data=weights.name, size_threshold_bytes=1024)
+    ir.save(model, path, "protobuf", external_data=weights.name, size_threshold_bytes=1024)
     return [file for file in (path, weights) if file.exists()]

@@ -1,0 +1,55 @@
+"""Register the plugins with TensorRT, which reads these functions' annotations and argument names."""
+
+import tensorrt as trt
+import tensorrt.plugin as trtp
+import torch
+
+from capkit_export.plugins import NAMESPACE
+from capkit_export.plugins.ptx import PluginKernel, dlgm_ptx, lcpm_ptx
+
+_DTYPES = {trt.float16: torch.float16, trt.bfloat16: torch.bfloat16, trt.float32: torch.float32}
+
+Desc = trtp.TensorDesc
+Compiled = tuple[str, str, trtp.KernelLaunchParams, trtp.SymIntExprs]
+
+
+def _launched(kernel: PluginKernel, rows: trtp.ShapeExpr) -> Compiled:
+    launch, scalars = trtp.KernelLaunchParams(), trtp.SymIntExprs(1)
+    launch.grid_x, launch.grid_y = trtp.cdiv(rows, kernel.block_rows), kernel.column_blocks
+    launch.block_x, launch.shared_mem = kernel.threads, kernel.shared_memory
+    scalars[0] = trtp.SymInt32(rows)
+    return kernel.name, kernel.ptx, launch, scalars
+
+
+def register_plugins(capability: int, lazily: bool = False) -> None:
+    """`lazily` validates the definitions without touching TensorRT's registry."""
+
+    @trtp.register(f"{NAMESPACE}::dlgm", lazy_register=lazily)
+    def dlgm(attended: Desc, query: Desc, weight: Desc, bias: Desc, levels: int) -> Desc:
+        return trtp.from_shape_expr(query.shape_expr, trt.float32)
+
+    @trtp.aot_impl(f"{NAMESPACE}::dlgm")
+    def compile_dlgm(
+        attended: Desc, query: Desc, weight: Desc, bias: Desc, levels: int, outputs: tuple[Desc], tactic: int
+    ) -> Compiled:
+        return _launched(dlgm_ptx(weight.shape[1], _DTYPES[query.dtype], levels, capability), query.shape_expr[0])
+
+    @trtp.register(f"{NAMESPACE}::lcpm", lazy_register=lazily)
+    def lcpm(
+        x: Desc, in_weight: Desc, in_bias: Desc, norm_weight: Desc, norm_bias: Desc, out_weight: Desc, out_bias: Desc
+    ) -> Desc:
+        return trtp.from_shape_expr(x.shape_expr, x.dtype)
+
+    @trtp.aot_impl(f"{NAMESPACE}::lcpm")
+    def compile_lcpm(
+        x: Desc,
+        in_weight: Desc,
+        in_bias: Desc,
+        norm_weight: Desc,
+        norm_bias: Desc,
+        out_weight: Desc,
+        out_bias: Desc,
+        outputs: tuple[Desc],
+        tactic: int,
+    ) -> Compiled:
+        return _launched(lcpm_ptx(in_weight.shape[0], _DTYPES[x.dtype], capability), x.shape_expr[0])

@@ -1,0 +1,55 @@
+"""Every GPU runtime against torch in float32, on the real hardware. What is not installed is skipped."""
+
+import importlib.util
+
+import pytest
+
+import capkit
+from capkit.bench.workload import preset_model
+from capkit.config import BUNDLED_MODEL
+from capkit.environment import versions
+from capkit.exporting.manifest import Export
+from capkit.exporting.reference import check_runtime, record_captioner
+from capkit_export.tensorrt_api import installed_libraries
+
+pytestmark = pytest.mark.gpu
+
+needs_trt = pytest.mark.skipif(not installed_libraries(), reason="needs TensorRT")
+needs_cuda_onnx = pytest.mark.skipif(
+    "onnxruntime-gpu" not in versions() or not importlib.util.find_spec("cuda"), reason="needs onnxruntime-gpu"
+)
+RUNTIMES = [
+    *(("fused", precision) for precision in ("fp16", "bf16")),
+    *(pytest.param("onnx", precision, marks=needs_cuda_onnx) for precision in ("fp16", "fp32")),
+    *(pytest.param("trt", precision, marks=needs_trt) for precision in ("fp16", "bf16", "fp32")),
+]
+
+
+@pytest.mark.parametrize("size", ["bundled", "lregt"])
+@pytest.mark.parametrize(("runtime", "precision"), RUNTIMES)
+def test_the_captioner_agrees_with_torch(runtime, precision, size):
+    folder = BUNDLED_MODEL if size == "bundled" else preset_model(size)
+    plain, fast = capkit.load(folder, "torch"), capkit.load(folder, runtime, device="cuda", precision=precision)
+    reference = record_captioner(plain.runtime, plain.config)
+    agreement = check_runtime(fast.runtime, reference, None, plain.config, [1, 2, 7, 8, 64])
+    assert agreement.same_captions == 1 or precision != "fp32" or size == "lregt"  # random weights give ties
+    assert check_runtime(fast.runtime, reference, None, plain.config, [1, 2, 7, 8, 64]) == agreement
+
+
+@pytest.mark.parametrize(("runtime", "precision"), RUNTIMES)
+def test_photos_get_the_references_captions(runtime, precision, toy_run, toy_set):
+    photos = sorted(toy_set.glob("*.png"))
+    expected = [each.text for each in capkit.load(toy_run, "torch", device="cpu").caption(photos)]
+    model = capkit.load(toy_run, runtime, device="cuda", precision=precision, batch=13)
+    assert [each.text for each in model.caption(photos)] == expected
+    assert model.caption(photos[5]).text == expected[5]
+
+
+@needs_trt
+def test_export_builds_checks_and_times_engines_that_auto_then_takes(cli, toy_run, toy_set, tmp_path):
+    outcome = cli("export", "--model", toy_run, "--out", tmp_path, "--trt")
+    assert "times as fast as torch" in outcome.succeeded()
+    [engines] = Export.read(tmp_path).manifest.engines
+    assert "trt with plugins" in engines.captioner_ms or engines.target.library == "tensorrt_rtx", outcome.err
+    model = capkit.load(tmp_path)
+    assert (model.runtime.name, model.caption(toy_set / "test-00-red.png").text) == ("trt", "a red square on grey")

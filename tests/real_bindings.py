@@ -1,0 +1,90 @@
+"""Run as a program, with placeholder libraries on the path: TensorRT 11's real bindings, without TensorRT."""
+
+import enum
+import importlib.util
+import inspect
+import json
+import operator
+import re
+import sys
+from types import SimpleNamespace
+
+import tensorrt_bindings as real
+
+from tests.support import ROOT
+
+sys.modules["tensorrt"] = real
+
+
+def differences_from_the_double():
+    spec = importlib.util.spec_from_file_location("double", ROOT / "tests/doubles/site/tensorrt/__init__.py")
+    spec.loader.exec_module(double := importlib.util.module_from_spec(spec))
+
+    def compare(ours, theirs, path):
+        for name, member in vars(ours).items():
+            foreign = getattr(member, "__module__", "double") != "double" or inspect.ismodule(member)
+            if (name.startswith("_") and name != "__init__") or (foreign and ours is double):
+                continue
+            if not hasattr(theirs, name):
+                yield f"{path}.{name} does not exist"
+            elif isinstance(member, enum.EnumType):
+                for each in member:
+                    value = getattr(getattr(theirs, name), each.name, None)
+                    if value is None or (isinstance(each, int) and int(value) != each):
+                        yield f"{path}.{name}.{each.name} is {value and int(value)}"
+            elif inspect.isclass(member):
+                yield from compare(member, getattr(theirs, name), f"{path}.{name}")
+            elif inspect.isfunction(member) and (
+                overloads := re.findall(rf"{name}\((self: .*)\) ->", getattr(theirs, name).__doc__)
+            ):
+                if list(inspect.signature(member).parameters) not in [
+                    re.findall(r"(\w+): ", each) for each in overloads
+                ]:
+                    yield f"{path}.{name} takes {overloads}"
+            elif inspect.isfunction(member) and name != "__init__":
+                yield f"{path}.{name} has no signature"
+
+    return list(compare(double, real, "tensorrt"))
+
+
+def plugin_launches():
+    """Drive the plugins as the builder does, with plain integers for its symbolic sizes."""
+    import tensorrt_bindings.plugin as trtp
+
+    sys.modules["tensorrt.plugin"] = real.plugin = trtp
+    from tensorrt_bindings.plugin._lib import QDP_REGISTRY
+    from tensorrt_bindings.plugin._tensor import SymIntExpr
+
+    from capkit_export.plugins.registry import register_plugins
+
+    register_plugins(80, lazily=True)
+    operations = {real.DimensionOperation.SUM: operator.add, real.DimensionOperation.CEIL_DIV: lambda a, b: -(-a // b)}
+    SymIntExpr._exprBuilder = SimpleNamespace(constant=int, operation=lambda kind, a, b: operations[kind](a, b))
+
+    def tensor(*shape):
+        desc = trtp.from_shape_expr(shape, real.float16)
+        desc.shape = trtp.Shape(tuple(-1 if size == 35 else size for size in shape))
+        return desc
+
+    cases = {
+        "dlgm": (tensor(3, 35, 512), tensor(35, 512), tensor(3, 512, 1024), tensor(3, 512), 2),
+        "lcpm": (tensor(35, 512), tensor(512, 512), *[tensor(512)] * 3, tensor(512, 512), tensor(512)),
+    }
+    for plugin, arguments in cases.items():
+        definition = QDP_REGISTRY[f"capkit::{plugin}"]
+        output = definition.register_func(*arguments)
+        name, ptx, launch, scalars = definition.aot_impl_func(*arguments, (output,), 0)
+        sizes = [getattr(launch, each) for each in ("grid_x", "grid_y", "grid_z", "block_x", "shared_mem")]
+        assert all(isinstance(each, trtp.SymInt32) for each in (*sizes, *scalars))
+        yield {
+            "name": name,
+            "ptx": ptx,
+            "inputs": len(definition.input_tensor_names),
+            "output": [output.dtype.name, *(size._expr for size in output.shape_expr)],
+            "launch": [each._expr for each in sizes],
+            "scalars": [each._expr for each in scalars],
+        }
+
+
+if __name__ == "__main__":
+    print(json.dumps({"differences": differences_from_the_double(), "plugins": list(plugin_launches())}))
