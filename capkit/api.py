@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import overload
 
@@ -20,12 +21,11 @@ from capkit.runtime.base import Runtime
 from capkit.runtime.choice import Request, open_runtime
 from capkit.runtime.pipeline import Pipeline
 
+Folder = str | os.PathLike[str]
 Subject = PhotoLike | Features
 
 
-def locate(
-    model: str | os.PathLike[str] | None, beam: int | None = None, weights: str | None = None
-) -> tuple[ModelConfig, Request]:
+def locate(model: Folder | None, beam: int | None = None, weights: str | None = None) -> tuple[ModelConfig, Request]:
     """Read a model, run or export folder. The request is for its default runtime."""
     folder = BUNDLED_MODEL if model is None else Path(model).expanduser()
     if not is_export(folder):
@@ -41,6 +41,20 @@ def locate(
             f"capkit export --model MODEL --out NEW --beam {beam}"
         )
     return manifest.model, Request(Pipeline(manifest.extractor, folder, manifest.beam), export)
+
+
+def _partner(first: ModelConfig, folder: Folder) -> Path:
+    def shared(config: ModelConfig) -> object:
+        return (
+            config.vocabulary,
+            config.sources,
+            config.architecture.max_length,
+            config.extractor and config.extractor.identity,
+        )
+
+    if shared(read_config(path := Path(folder).expanduser())) != shared(first):
+        raise CapkitError(f"An ensemble's models need the same vocabulary, features and length, and {path} differs.")
+    return path
 
 
 class LoadedModel:
@@ -75,16 +89,14 @@ class LoadedModel:
             return self._fitted(subject)
         return load_pixels(subject, self.pipeline.require_extractor().preprocessing)
 
-    def caption_batch(
-        self, batch: np.ndarray | Features, alternatives: bool = False, forced: bool = False
-    ) -> list[Caption]:
-        """One batch of prepared pixels [batch, size, size, 3] or features. `forced` takes every step, for timing."""
+    def caption_batch(self, batch: np.ndarray | Features, alternatives: bool = False) -> list[Caption]:
+        """One batch of prepared pixels [batch, size, size, 3], or of features."""
         with self._turn:
             if isinstance(batch, np.ndarray):
                 self.runtime.extract(batch)
             else:
                 self.runtime.give_features(batch, self.config.sources)
-            run_search(self.runtime, self.config.architecture.max_length, alternatives, forced)
+            run_search(self.runtime, self.config.architecture.max_length, alternatives)
             return read_captions(self.runtime, self._vocabulary, alternatives)
 
     def stream(self, subjects: Iterable[Subject], alternatives: bool = False) -> Iterator[Caption | PhotoError]:
@@ -131,7 +143,7 @@ class LoadedModel:
 
 
 def load(
-    model: str | os.PathLike[str] | None = None,
+    model: Folder | Sequence[Folder] | None = None,
     runtime: str = "auto",
     *,
     device: str | None = None,
@@ -141,11 +153,13 @@ def load(
     weights: str | None = None,
     trust_engines: bool = False,
 ) -> LoadedModel:
-    """Open a model, run or export folder; by default the bundled model.
+    """Open a model, run or export folder; by default the bundled model. Several models make an ensemble.
 
     `batch` is the most photos that run together. `weights` is a folder or hub name for the extractor's weights.
     `trust_engines` runs an export's TensorRT engines even if they were built elsewhere: they are executable code.
     """
-    config, found = locate(model, beam, weights)
-    request = Request(found.pipeline, found.export, runtime, device, precision, batch, trust_engines)
+    first, *partners = [model] if isinstance(model, str | os.PathLike) else model or [None]
+    config, found = locate(first, beam, weights)
+    pipeline = replace(found.pipeline, partners=tuple(_partner(config, folder) for folder in partners if folder))
+    request = Request(pipeline, found.export, runtime, device, precision, batch, trust_engines)
     return LoadedModel(config, request.pipeline, open_runtime(request))

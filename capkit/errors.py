@@ -20,3 +20,11 @@ class DisagreementError(UnavailableError):
 class OutOfMemoryError(CapkitError):
     def __init__(self, device: str) -> None:
         super().__init__(f"{device} ran out of memory. Use a smaller batch, or stop other programs on that GPU.")
+
+
+class StoppedError(CapkitError):
+    """A signal asked for the work to stop, and it has been saved."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_status = 128 + signal_number

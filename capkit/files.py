@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -79,6 +79,17 @@ def cache_entry(kind: str, name: str, is_ready: Callable[[Path], bool]) -> Itera
         for draft in entry.parent.glob(f".{name}.*.draft"):  # left by a process that was killed
             remove(draft)
         yield entry, is_ready(entry)
+
+
+def mark(key: str) -> None:
+    """Remember, on this machine only, that something was done. If that fails, it is merely done again."""
+    with suppress(OSError):
+        (cache_folder() / "marks").mkdir(parents=True, exist_ok=True)
+        (cache_folder() / "marks" / key).touch()
+
+
+def is_marked(key: str) -> bool:
+    return (cache_folder() / "marks" / key).exists()
 
 
 def file_digest(path: Path) -> str:

@@ -19,7 +19,9 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], 
     """Yield a function that counts finished work."""
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with Progress(
+        *columns, console=console, transient=True, disable=not (console.is_terminal and log.isEnabledFor(logging.INFO))
+    ) as bar:
         task = bar.add_task(label, total=total, completed=done)
         started = last_line = time.monotonic()
 

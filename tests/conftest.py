@@ -83,12 +83,18 @@ def toy_store(cli, toy_set, tiny_siglip, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def toy_run(cli, toy_set, toy_store, tmp_path_factory):
+def train(cli, toy_set, toy_store):
     from tests.support import TINY_SETTINGS
 
-    run = tmp_path_factory.mktemp("run")
-    settings = *TINY_SETTINGS, "--set=xe.epochs=16", "--device=cpu"
-    cli("train", toy_set, "--features", toy_store, "--out", run, *settings).succeeded()
+    def run(out, *more):
+        return cli("train", toy_set, "--features", toy_store, "--out", out, "--device=cpu", *TINY_SETTINGS, *more)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def toy_run(train, tmp_path_factory):
+    train(run := tmp_path_factory.mktemp("run"), "--set=xe.epochs=16").succeeded()
     return run
 
 

@@ -1,8 +1,14 @@
 """Inputs for the kernels. Run as a program, it compiles each kernel for an A100 and an H100, and prints the sizes."""
 
 import json
+from unittest import mock
 
 import torch
+
+from capkit.config import SourceSpec
+from capkit.data.features import random_features
+from capkit.runtime.fused import with_fused_step
+from capkit.runtime.modules import captioner_stages
 
 
 def _random(generator, dtype, device, *shape, scale=1.0):
@@ -24,18 +30,31 @@ def lcpm_inputs(rows, width, dtype, device="cpu"):
 
 
 def launches(dtype, width):
-    from capkit_kernels.dlgm.kernel import plan_dlgm
-    from capkit_kernels.lcpm.kernel import plan_lcpm
+    """Every launch that a fused step and encoder make, for one photo and for many, recorded instead of run."""
+    from capkit_kernels.launch import Launch
+    from capkit_kernels.lowering import triton_lowering
+    from tests.support import as_tensors, tiny_model
 
-    for rows in (5, 1280):
-        yield plan_dlgm(*dlgm_inputs(rows, width, dtype), torch.empty(rows, width), 2)
-        yield plan_lcpm(*lcpm_inputs(rows, width, dtype), out=torch.empty(rows, width, dtype=dtype))
+    sizes = {"width": width, "heads": width // 64, "feed_forward": 4 * width, "max_length": 20, "encoder_layers": 1}
+    found, sources = [], (SourceSpec("grid", 49, 8),)
+    for decoder, batch in (("dmgd", 1), ("dmgd", 16), ("plain", 1)):
+        model = tiny_model(10_201, sources, decoder=decoder, **sizes).lower(triton_lowering()).to("meta", dtype)
+        stages = with_fused_step(captioner_stages(model, 5).__getitem__)
+        tokens, mask = as_tensors(random_features(sources, batch), "meta")["grid"]
+        with mock.patch.object(Launch, "__call__", lambda launch: found.append(launch)):
+            stages("step")(stages("encoder")({"grid_tokens": tokens, "grid_mask": mask}))
+    return {(each.kernel.__name__, str(each.constants)): each for each in found}.values()
 
 
 if __name__ == "__main__":
-    for dtype, width in ((torch.float16, 512), (torch.bfloat16, 256), (torch.float32, 512)):
+    for dtype, width in ((torch.float16, 512), (torch.bfloat16, 256)):
         for launch in launches(dtype, width):
             for capability in (80, 90):
                 compiled = launch.compile(capability)
-                facts = {"shared": compiled.metadata.shared, "tensor_cores": "mma" in compiled.asm["ptx"]}
-                print(json.dumps({"name": compiled.name, "half": dtype.itemsize == 2, "sm": capability} | facts))
+                ptx = compiled.asm["ptx"]
+                facts = {
+                    "shared": compiled.metadata.shared,
+                    "tensor_cores": "mma" in ptx,
+                    "chained": "griddepcontrol" in ptx,
+                }
+                print(json.dumps({"name": compiled.name, "sm": capability} | facts))

@@ -38,7 +38,7 @@ def differences_from_the_double():
                 overloads := re.findall(rf"{name}\((self: .*)\) ->", getattr(theirs, name).__doc__)
             ):
                 if list(inspect.signature(member).parameters) not in [
-                    re.findall(r"(\w+): ", each) for each in overloads
+                    re.findall(r"(?:^|, )(\w+): ", each) for each in overloads
                 ]:
                     yield f"{path}.{name} takes {overloads}"
             elif inspect.isfunction(member) and name != "__init__":
@@ -67,7 +67,7 @@ def plugin_launches():
         return desc
 
     cases = {
-        "dlgm": (tensor(3, 35, 512), tensor(35, 512), tensor(3, 512, 1024), tensor(3, 512), 2),
+        "dlgm": (tensor(3, 35, 512), tensor(35, 512), tensor(3, 512, 1024), tensor(3, 512), [2]),
         "lcpm": (tensor(35, 512), tensor(512, 512), *[tensor(512)] * 3, tensor(512, 512), tensor(512)),
     }
     for plugin, arguments in cases.items():

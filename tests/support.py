@@ -27,6 +27,7 @@ TINY = {"width": 32, "heads": 2, "encoder_layers": 1, "decoder_layers": 1, "feed
 TINY_SETTINGS = [
     *(f"--set=model.{key}={value}" for key, value in TINY.items()),
     *("--set=min_word_count=1", "--set=xe.batch=8", "--set=xe.learning_rate=0.01", "--set=precision=fp32"),
+    *("--set=scst.epochs=0", "--set=xe.epochs=8"),
 ]
 
 
@@ -56,6 +57,11 @@ def search(runtime, config, features, all_beams=False):
     runtime.give_features(features, config.sources)
     run_search(runtime, config.architecture.max_length, all_beams)
     return read_captions(runtime, Vocabulary(config.vocabulary), all_beams)
+
+
+def log_of(run, key):
+    entries = map(json.loads, (run / "log.jsonl").read_text().splitlines())
+    return [entry[key] for entry in entries if key in entry]
 
 
 def write_toy_set(folder, counts=(("train", 32), ("val", 8), ("test", 8))):

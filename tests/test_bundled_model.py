@@ -5,7 +5,7 @@ import pytest
 import capkit
 from capkit.config import BUNDLED_MODEL
 from capkit.data.dataset import read_dataset
-from capkit.metrics.cider import cider
+from capkit.metrics.scores import cider
 from capkit.models.storage import load_model
 from tests.support import CAT, SHARED, needs_shared
 

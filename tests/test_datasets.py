@@ -3,7 +3,6 @@ import json
 import pytest
 
 from capkit.data.dataset import read_dataset
-from capkit.data.vocabulary import END, UNKNOWN, Vocabulary
 from capkit.errors import CapkitError
 from tests.support import SHARED, needs_shared
 
@@ -61,12 +60,6 @@ def test_flickr_token_file_as_windows_saves_it(tmp_path):
     (tmp_path / "Flickr_8k.devImages.txt").write_text("b.jpg")
     found = [(photo.name, photo.split, photo.captions) for photo in read_dataset(tmp_path).photos]
     assert found == [("a.jpg", "train", ['A "dog", #1 .', "Second"]), ("b.jpg", "val", ["Other"])]
-
-
-def test_the_vocabulary_drops_rare_words_and_always_ends_a_caption():
-    vocabulary = Vocabulary.build([["a", "dog"], ["a", "cat", "<eos>"], ["dog", "a", "<eos>"]], min_count=2)
-    assert vocabulary.tokens[4:] == ("a", "dog")
-    assert vocabulary.encode(["a", "cat", "<eos>", "dog", "a"], max_length=5) == [4, UNKNOWN, UNKNOWN, 5, END]
 
 
 @needs_shared

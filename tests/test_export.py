@@ -28,6 +28,7 @@ def test_graphs_are_valid_onnx_with_a_free_batch_and_no_local_paths(toy_export):
         onnx.checker.check_model(path, full_check=True)
         graph = onnx.load(path, load_external_data=False).graph
         assert {each.type.tensor_type.shape.dim[0].dim_param for each in (*graph.input, *graph.output)} == {"batch"}
+        assert [node.op_type for node in graph.node if "pixels" in node.input] == ["Cast"] * (path.stem == "extractor")
         assert b".py" not in path.read_bytes()
 
 
@@ -132,3 +133,18 @@ def test_the_example_captions_from_a_copied_export_without_capkit(toy_export, to
     )
     command = [sys.executable, "-c", program, example, folder, toy_set / "test-01-green.png"]
     assert subprocess.check_output(command, cwd=tmp_path, text=True) == "a green square on grey\n"
+
+
+def test_in_int8_a_caption_does_not_depend_on_its_batch(toy_run, toy_set):
+    model, photos = capkit.load(toy_run, device="cpu"), sorted(toy_set.glob("test-*"))
+    assert model.runtime.precision == "int8"
+    assert model.caption(photos) == [model.caption(photo) for photo in photos]
+
+
+@pytest.mark.slow
+def test_a_model_that_fails_in_int8_runs_in_fp32_unless_int8_was_asked_for(tmp_path):
+    save_model(tiny_model(seed=9), tmp_path)
+    with mock.patch.dict("capkit.exporting.reference.TOLERANCES", int8=(0, 0)):
+        assert capkit.load(tmp_path, device="cpu").runtime.precision == "fp32"
+        with pytest.raises(DisagreementError):
+            capkit.load(tmp_path, device="cpu", precision="int8").warm_up()

@@ -8,14 +8,10 @@ import sys
 import pytest
 import torch
 
-from capkit.data.features import random_features
-from capkit.exporting.reference import check_runtime, record_captioner
-from capkit.runtime.fused import FusedRuntime
 from capkit.runtime.gpus import gpus
-from capkit.runtime.modules import captioner_stages
 from capkit_kernels.lowering import REFERENCE, triton_lowering
 from tests.kernel_cases import dlgm_inputs, lcpm_inputs
-from tests.support import ROOT, SOURCES, eager, search, tiny_model
+from tests.support import ROOT
 
 pytest.importorskip("triton")
 
@@ -62,18 +58,6 @@ def test_lcpm_equals_its_reference(dtype, tolerance, rows, width):
     assert torch.equal(result, triton_lowering().lcpm(*inputs))
 
 
-def test_the_fused_runtime_writes_the_references_captions():
-    plain = tiny_model(max_length=4)
-    lowered = tiny_model(max_length=4).to(DEVICE).lower(triton_lowering())
-    fused, reference = FusedRuntime(captioner_stages(lowered, 3).__getitem__, DEVICE, "fp32", 4), eager(plain, 3)
-    assert (
-        check_runtime(fused, record_captioner(reference, plain.config), None, plain.config, [1, 3]).same_captions == 1
-    )
-    features = random_features(SOURCES, 4, seed=5, padded=True)
-    found, expected = (search(runtime, plain.config, features) for runtime in (fused, reference))
-    assert [each.text for each in found] == [each.text for each in expected]
-
-
 @pytest.mark.slow
 def test_every_kernel_compiles_for_an_a100_and_an_h100():
     from capkit_kernels.launch import SHARED_MEMORY_LIMITS
@@ -85,5 +69,7 @@ def test_every_kernel_compiles_for_an_a100_and_an_h100():
     assert {each["sm"] for each in kernels} == {80, 90}
     for each in kernels:
         assert each["shared"] <= SHARED_MEMORY_LIMITS[each["sm"]], each
-        if each["name"] in ("dlgm_kernel", "lcpm_kernel"):
-            assert each["tensor_cores"] == each["half"], each
+        own = each["name"] in ("dlgm_kernel", "lcpm_kernel")
+        assert each["tensor_cores"] or not own, each
+        assert each["chained"] == (each["sm"] == 90 and not own), each
+    assert len({each["name"] for each in kernels}) == 9

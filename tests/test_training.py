@@ -1,5 +1,6 @@
 import json
-from unittest import mock
+import multiprocessing
+import shutil
 
 import numpy as np
 import pytest
@@ -7,45 +8,30 @@ import torch
 
 from capkit.config import read_config
 from capkit.data.features import random_features
-from capkit.data.vocabulary import END, PAD
-from capkit.models.storage import read_notes, read_tensors
-from capkit.training.batches import drop_tokens
-from capkit.training.cross_entropy import cross_entropy_loss
-from tests.support import SOURCES, TINY_SETTINGS, as_tensors, tiny_model
-
-
-@pytest.fixture
-def train(cli, toy_set, toy_store):
-    def run(out, *more):
-        return cli("train", toy_set, "--features", toy_store, "--out", out, "--device=cpu", *TINY_SETTINGS, *more)
-
-    return run
-
-
-def epochs_of(run):
-    return [json.loads(line) for line in (run / "log.jsonl").read_text().splitlines()]
+from capkit.data.prefetch import load_ahead
+from capkit.data.store import FeatureStore
+from capkit.data.vocabulary import END, PAD, UNKNOWN
+from capkit.models.storage import read_notes
+from capkit.training.batches import Batch, Batches, drop_tokens
+from capkit.training.captions import Captions
+from capkit.training.objectives import CrossEntropy
+from capkit.training.recipe import make_recipe
+from capkit.training.schedules import cross_entropy_rate, self_critical_rate
+from tests.support import SOURCES, TINY_SETTINGS, as_tensors, log_of, tiny_model
 
 
 def test_training_learns_and_keeps_its_best_model(toy_run):
-    epochs = epochs_of(toy_run)
-    assert epochs[-1]["loss"] < epochs[0]["loss"] / 2
-    assert float(read_notes(toy_run / "model.safetensors")["val_cider"]) == max(each["val_cider"] for each in epochs)
+    losses, scores = (log_of(toy_run, key) for key in ("loss", "val_cider"))
+    assert losses[-1] < losses[0] / 2
+    assert float(read_notes(toy_run / "model.safetensors")["val_cider"]) == max(scores)
+    assert log_of(toy_run, "samples")[-1]["val-00-red.png"] == "a red square on grey"
 
 
-def test_a_worse_epoch_never_replaces_a_better_model(train, tmp_path):
-    with mock.patch("capkit.training.loop.cider", side_effect=[50.0, 10.0]):
-        train(tmp_path, "--max-steps=4").succeeded()
-        kept = (tmp_path / "model.safetensors").read_bytes()
-        train(tmp_path, "--max-steps=8").succeeded()
-    assert (tmp_path / "model.safetensors").read_bytes() == kept
+def test_tensorboard_gets_the_same_figures(toy_run):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-
-def test_a_resumed_run_equals_an_undisturbed_one(train, tmp_path):
-    for out, stops in (("whole", [20]), ("resumed", [10, 12, 20])):
-        for stop in stops:
-            train(tmp_path / out, f"--max-steps={stop}").succeeded()
-    whole, resumed = (read_tensors(tmp_path / out / "checkpoint.safetensors") for out in ("whole", "resumed"))
-    torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
+    events = EventAccumulator(str(toy_run / "tensorboard")).Reload()
+    assert [each.value for each in events.Scalars("xe/loss")] == pytest.approx(log_of(toy_run, "loss"))
 
 
 def test_other_settings_or_files_are_never_overwritten(train, toy_run, tmp_path):
@@ -60,13 +46,31 @@ def test_other_settings_or_files_are_never_overwritten(train, toy_run, tmp_path)
     [
         ("model.depth=3", "unknown field `depth`"),
         ("xe.batch=0", "xe.batch"),
+        ("xe.learning_rate=nan", "xe.learning_rate"),
         ("model.heads=5", "heads 5"),
+        ("xe.epochs=0", "--from"),
         ("x", "KEY"),
     ],
 )
 def test_a_wrong_setting_is_refused_before_any_work(train, tmp_path, setting, phrase):
     train(tmp_path / "run", "--set", setting).refused(phrase)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_settings_file_and_set_change_the_preset_in_that_order(tmp_path):
+    (file := tmp_path / "mine.toml").write_text("seed = 3\n[xe]\nepochs = 2\nbatch = 7\n", encoding="utf-8-sig")
+    recipe = make_recipe("small", file, ["xe.batch = 9", "model.encoder=plain"])
+    assert (recipe.seed, recipe.xe.epochs, recipe.xe.batch, recipe.model.encoder) == (3, 2, 9, "plain")
+    assert (recipe.xe.schedule, recipe.model.width) == ("cosine", 256)
+
+
+def test_the_papers_schedule():
+    recipe = make_recipe("lregt")
+    assert (recipe.xe.epochs, recipe.xe.batch, recipe.scst.epochs, recipe.scst.batch) == (19, 10, 31, 20)
+    first = [cross_entropy_rate(recipe.xe, epoch - 1, 1) for epoch in (1, 3, 4, 10, 11, 12, 13, 19)]
+    assert first == pytest.approx([2.5e-5, 7.5e-5, 1e-4, 1e-4, 2e-5, 2e-5, 4e-6, 4e-6])
+    second = [self_critical_rate(recipe.scst, epoch - 20, 1, 512) for epoch in (20, 28, 29, 40, 41, 50)]
+    assert second == pytest.approx([5e-6, 5e-6, 5e-7, 5e-7, 6.4e-7, 7.8e-7], rel=0.01)
 
 
 def test_the_vocabulary_comes_from_the_train_split_alone(cli, toy_set, toy_store, tmp_path):
@@ -78,20 +82,77 @@ def test_the_vocabulary_comes_from_the_train_split_alone(cli, toy_set, toy_store
     assert {"train", "val", "test"} & set(read_config(tmp_path / "run").vocabulary) == {"train"}
 
 
+def test_targets_are_cut_and_lose_rare_words_and_references_are_whole():
+    captions = Captions.read([["A dog.", "a cat"], ["dog, a zebra runs far"]], min_count=2)
+    assert captions.vocabulary.tokens[4:] == ("a", "dog")
+    ids, owners = captions.targets(np.array([1, 0]), max_length=4)
+    assert ids.tolist() == [[5, 4, UNKNOWN, END], [4, 5, END, PAD], [4, UNKNOWN, END, PAD]]
+    assert owners.tolist() == [0, 1, 1]
+    assert len(set(captions.padded(np.array([1]))[0][0].tolist())) == 6
+
+
+def test_a_missing_photo_is_an_error_before_the_first_step(cli, toy_set, tmp_path):
+    photos = shutil.copytree(toy_set, tmp_path / "photos")
+    (photos / "train-05-green.png").unlink()
+    cli("train", photos, "--out", tmp_path / "run", *TINY_SETTINGS).refused("not there: train-05-green.png")
+
+
+def test_fine_tuning_extracts_with_the_models_extractor_and_adds_new_words(cli, toy_run, toy_set, tmp_path):
+    photos = shutil.copytree(toy_set, tmp_path / "photos")
+    (photos / "dataset.json").write_text((toy_set / "dataset.json").read_text().replace("square", "carré"))
+    settings = "--set=min_word_count=1", "--set=xe.batch=8", "--set=xe.learning_rate=0.01", "--set=scst.epochs=0"
+    cli("train", photos, "--from", toy_run, "--out", tmp_path / "run", "--device=cpu", *settings).succeeded()
+    assert read_config(tmp_path / "run").vocabulary == (*read_config(toy_run).vocabulary, "carré")
+    assert log_of(tmp_path / "run", "samples")[0]["val-00-red.png"] == "a red square on grey"
+    out = cli("caption", photos / "test-00-red.png", "--model", tmp_path / "run", "--runtime=torch").succeeded()
+    assert out == "a red carré on grey\n"
+
+
 def test_each_photo_is_encoded_once_and_the_end_token_gets_a_gradient():
     model, encoded, states = tiny_model().requires_grad_(), [], []
     model.encoder.register_forward_hook(lambda module, inputs, output: encoded.append(output[0].shape[1]))
     model.layers[-1].register_forward_hook(lambda module, inputs, output: states.append(output))
     captions = torch.tensor([[5, 6, END, PAD], [5, 7, 8, END], [9, END, PAD, PAD]])
-    loss = cross_entropy_loss(model, as_tensors(random_features(SOURCES, 2)), captions, torch.tensor([0, 0, 1]), 0.1)
-    [gradient] = torch.autograd.grad(loss, states)
+    batch = Batch(as_tensors(random_features(SOURCES, 2)), captions, torch.tensor([0, 0, 1]), 1.0)
+    [gradient] = torch.autograd.grad(CrossEntropy(model, False, 0.1)(batch)[0], states)
     assert encoded == [2]
     assert torch.equal(gradient.abs().sum(-1) > 0, captions != PAD)
 
 
 def test_dropping_tokens_keeps_real_ones_first():
-    features = random_features(SOURCES, 8, padded=True)
-    kept = drop_tokens(features, {"regions": 3}, np.random.default_rng(0))
-    assert kept["pooled"] is features["pooled"]
-    assert kept["regions"].tokens.shape == (8, 3, 10)
-    np.testing.assert_array_equal(kept["regions"].mask.sum(1), features["regions"].mask.sum(1).clip(max=3))
+    regions = random_features(SOURCES, 8, padded=True)["regions"]
+    kept = drop_tokens(regions, 3, np.random.default_rng(0).random((8, 6)))
+    assert kept.tokens.shape == (8, 3, 10)
+    np.testing.assert_array_equal(kept.mask.sum(1), regions.mask.sum(1).clip(max=3))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("workers", ["threads", "fork", "spawn"])
+def test_batches_are_the_same_however_they_are_loaded(toy_store, workers):
+    captions, rows = Captions.read([["a b", "c"]] * 30, 1), np.arange(30)
+    batches = Batches(FeatureStore(toy_store), rows, captions, rows, 8, (0,), 5, {"grid": 4})
+    expected = list(load_ahead(range(9), batches, 4, workers=0))
+    if workers == "threads":
+        found = list(load_ahead(range(9), batches, 4, workers=2))
+    else:
+        with multiprocessing.get_context(workers).Pool(2) as pool:
+            found = pool.map(batches, range(9))
+    np.testing.assert_equal(found, expected)
+    assert sum(len(each.features["grid"].mask) for each in expected[:4]) == 30
+
+
+def test_bench_train_projects_from_what_it_timed(cli, toy_run):
+    report = json.loads(cli("bench", "train", "--model", toy_run, "--seconds=0", "--json").succeeded())
+    xe, scst = report["results"]
+    assert [(each["stage"], each["batch"]) for each in (xe, scst)] == [("xe", 10), ("scst", 20)]
+    hours = 113_287 * (19 / xe["per_second"] + 31 / scst["per_second"]) / 3600
+    assert report["projected_hours"] == pytest.approx(hours, rel=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", ["precision=bf16", "compile=true"])
+def test_faster_arithmetic_gives_nearly_the_same_loss(train, tmp_path, setting):
+    common = "--set=model.dropout=0", "--set=xe.epochs=1", f"--set=scst.epochs={int('bf16' in setting)}"
+    for out, changes in (("plain", ()), ("fast", ("--set", setting))):
+        train(tmp_path / out, *common, *changes).succeeded()
+    assert log_of(tmp_path / "fast", "loss") == pytest.approx(log_of(tmp_path / "plain", "loss"), rel=0.03)

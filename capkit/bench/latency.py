@@ -14,12 +14,17 @@ from capkit.bench.timing import Result, measure
 from capkit.config import ModelConfig
 from capkit.data.features import random_features
 from capkit.data.images import load_pixels
+from capkit.data.vocabulary import Vocabulary
+from capkit.decoding.search import read_captions, run_search
 from capkit.errors import CapkitError, DisagreementError, UnavailableError
 from capkit.exporting.reference import Reference, check_runtime, read_reference, record_captioner
 from capkit.runtime.base import Runtime
 from capkit.runtime.choice import RUNTIMES, Request, open_runtime
+from capkit.runtime.gpus import resolve_device
 
 log = logging.getLogger(__name__)
+
+_STREAMED_BATCHES = 4
 
 
 @dataclass
@@ -28,6 +33,17 @@ class Benchmark:
     request: Request
     photos: Sequence[Path]  # none means random features, and every step forced
     seconds: float
+    streaming: bool = False  # time several batches in one call, so that decoding photos overlaps the model
+
+    @property
+    def batches_per_call(self) -> int:
+        return _STREAMED_BATCHES if self.streaming and self.photos else 1
+
+    @property
+    def usual_batches(self) -> list[int]:
+        most = self.request.export.manifest.max_batch if self.request.export else 256
+        sizes = (1, 4, 16) if resolve_device(self.request.device) == "cpu" else (1, 4, 16, 64, 256)
+        return sorted({min(size, most) for size in sizes})
 
     @property
     def workload(self) -> str:
@@ -42,34 +58,41 @@ class Benchmark:
             return read_reference(export.manifest.reference.inside(export.folder))
         return record_captioner(open_runtime(Request(self.request.pipeline, None, "torch", "cpu")), self.config)
 
-    def _stages(self, model: LoadedModel, batch: int) -> dict[str, Callable[[], object]]:
+    def _stages(
+        self, model: LoadedModel, batch: int
+    ) -> Iterator[tuple[str, Callable[[], object], Callable[[], object]]]:
+        """Each stage's name, the call to time, and what to do, untimed, before each call."""
+        runtime, vocabulary = model.runtime, Vocabulary(self.config.vocabulary)
+
+        def search() -> None:
+            run_search(runtime, self.config.architecture.max_length, forced=not self.photos)
+            read_captions(runtime, vocabulary)
+
         if not self.photos:
-            features = random_features(self.config.sources, batch)
-            return {"captioner": lambda: model.caption_batch(features, forced=True)}
-        spec, runtime = model.pipeline.require_extractor(), model.runtime
-        starts = range(0, min(len(self.photos), 16 * batch), batch)
-        groups = [[self.photos[(start + row) % len(self.photos)] for row in range(batch)] for start in starts]
+            runtime.give_features(random_features(self.config.sources, batch), self.config.sources)
+            yield "captioner", search, runtime.synchronize
+            return
+        starts, preprocessing = range(0, len(self.photos), batch), model.pipeline.require_extractor().preprocessing
+        groups = [[self.photos[(start + row) % len(self.photos)] for row in range(batch)] for start in starts[:16]]
+        next_group = itertools.cycle(groups).__next__
 
-        def load(photos: list[Path]) -> np.ndarray:
-            return np.stack([load_pixels(photo, spec.preprocessing) for photo in photos])
+        def load() -> np.ndarray:
+            return np.stack([load_pixels(photo, preprocessing) for photo in next_group()])
 
-        def see(pixels: np.ndarray) -> None:
-            runtime.extract(pixels)
+        next_pixels = itertools.cycle([load() for _ in groups]).__next__
+
+        def see() -> None:
+            runtime.extract(next_pixels())
             runtime.synchronize()
 
-        loaded, extracted = [load(group) for group in groups], []
-        for each in loaded:
-            runtime.extract(each)
-            extracted.append(runtime.read_features(spec.sources))
-        next_group, next_pixels, next_features = (
-            itertools.cycle(each).__next__ for each in (groups, loaded, extracted)
-        )
-        return {
-            "load": lambda: load(next_group()),
-            "vision": lambda: see(next_pixels()),
-            "captioner": lambda: model.caption_batch(next_features()),
-            "total": lambda: model.caption(next_group()),
-        }
+        if not self.streaming:
+            yield from (
+                ("load", load, runtime.synchronize),
+                ("vision", see, runtime.synchronize),
+                ("captioner", search, see),
+            )
+        photos = [photo for _ in range(self.batches_per_call) for photo in next_group()] if self.streaming else None
+        yield "total", lambda: model.caption(photos or next_group()), runtime.synchronize
 
     def time_runtime(self, runtime: Runtime, batches: Sequence[int], label: str | None = None) -> Iterator[Result]:
         """A runtime is timed only once it agrees with torch."""
@@ -78,7 +101,8 @@ class Benchmark:
         for batch in batches:
             labels = label or runtime.name, runtime.precision, runtime.device, batch
             results = [
-                measure(call, self.seconds, *labels, stage) for stage, call in self._stages(model, batch).items()
+                measure(call, self.seconds, *labels, stage, before, self.batches_per_call)
+                for stage, call, before in self._stages(model, batch)
             ]
             error = check_runtime(runtime, self._reference, None, self.config, [batch]).log_prob_error
             for result in results:
@@ -89,9 +113,11 @@ class Benchmark:
         """With no `runtimes`, every one that works here."""
         results: list[Result] = []
         for name, precision in itertools.product(runtimes or RUNTIMES, precisions or [None]):
-            request = replace(self.request, runtime=name, precision=precision, batch=max(batches))
             try:
-                results += self.time_runtime(open_runtime(request), batches)
+                # A stream is cut into batches of the runtime's largest size, so each size needs its own runtime.
+                for sizes in [[each] for each in batches] if self.batches_per_call > 1 else [batches]:
+                    request = replace(self.request, runtime=name, precision=precision, batch=max(sizes))
+                    results += self.time_runtime(open_runtime(request), sizes)
             except UnavailableError as error:
                 if isinstance(error, DisagreementError) or (runtimes and len(precisions) <= 1):
                     raise

@@ -24,14 +24,24 @@ class Result(msgspec.Struct, omit_defaults=True):
 
 
 def measure(
-    call: Callable[[], object], seconds: float, runtime: str, precision: str, device: str, batch: int, stage: str
+    call: Callable[[], object],
+    seconds: float,
+    runtime: str,
+    precision: str,
+    device: str,
+    batch: int,
+    stage: str,
+    before: Callable[[], object] | None = None,
+    batches: int = 1,
 ) -> Result:
-    """`call` must return only once its result is on the host."""
+    """`call` must return only once its result is on the host. Times are for one of the `batches` that it runs."""
 
     def timed() -> float:
+        if before:
+            before()
         start = time.perf_counter()
         call()
-        return 1000 * (time.perf_counter() - start)
+        return 1000 * (time.perf_counter() - start) / batches
 
     first, *_ = (timed() for _ in range(_WARM_UP_CALLS))
     times, deadline = [], time.perf_counter() + seconds

@@ -10,20 +10,28 @@ from capkit.errors import CapkitError
 
 if TYPE_CHECKING:
     from capkit.bench.latency import Benchmark
-    from capkit.bench.timing import Result
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Measure speed on this machine.")
 
 Preset = Annotated[str | None, typer.Option(help="Time this preset with random weights, instead of a model.")]
-Runtimes = Annotated[list[str] | None, typer.Option(help="Repeat for several. By default all that work here.")]
+Runtimes = Annotated[
+    list[str] | None, typer.Option(help="Repeat for several. By default, latency takes all that work here.")
+]
 Precisions = Annotated[list[str] | None, typer.Option(help="Repeat for several. By default each runtime's own.")]
 Batches = Annotated[list[int] | None, typer.Option(min=1, help="Repeat for several.")]
 Photos = Annotated[Path | None, typer.Option("--images", help="Photos to time a model on. By default a sample.")]
+Chart = Annotated[Path | None, typer.Option(help="Draw latency against batch size in this picture.")]
 Seconds = Annotated[float, typer.Option(min=0, help="How long to time each stage.")]
 
 
 def _benchmark(
-    model: Path | None, preset: str | None, images: Path | None, device: str | None, beam: int | None, seconds: float
+    model: Path | None,
+    preset: str | None,
+    images: Path | None,
+    device: str | None,
+    beam: int | None,
+    seconds: float,
+    chart: Path | None,
 ) -> "Benchmark":
     from dataclasses import replace
 
@@ -32,6 +40,8 @@ def _benchmark(
     from capkit.config import SAMPLE_PHOTO
     from capkit.data.images import photos_under
 
+    if chart and (chart.exists() or chart.suffix.lower() not in (".png", ".svg", ".pdf")):
+        raise CapkitError(f"--chart takes a new file that ends in .png, .svg or .pdf, not {chart}.")
     if preset and (model or images):
         raise CapkitError("--preset times random weights on random features. Leave out --model and --images.")
     if preset:
@@ -45,24 +55,6 @@ def _benchmark(
     return Benchmark(config, replace(request, device=device), photos if config.extractor else [], seconds)
 
 
-def _report(workload: str, results: list["Result"], as_json: bool) -> None:
-    import msgspec
-
-    from capkit.environment import describe_hardware, versions
-
-    hardware = describe_hardware()
-    if as_json:
-        report = {"hardware": hardware, "versions": versions(), "workload": workload, "results": results}
-        print(msgspec.json.format(msgspec.json.encode(report)).decode())
-        return
-    print(", ".join([hardware["cpu"], f"{hardware['cores']} cores", *hardware["gpus"]]), f"\nWorkload: {workload}\n")
-    row = "{:<9}{:<11}{:<8}{:>5}  {:<11}{:>10}{:>10}{:>11}{:>7}"
-    print(row.format("runtime", "precision", "device", "batch", "stage", "p50 ms", "p99 ms", "photos/s", "runs"))
-    for each in results:
-        figures = f"{each.p50_ms:.2f}", f"{each.p99_ms:.2f}", f"{each.per_second:.1f}", each.runs
-        print(row.format(each.runtime, each.precision, each.device, each.batch, each.stage, *figures))
-
-
 @app.command()
 def latency(
     model: options.Model = None,
@@ -74,8 +66,63 @@ def latency(
     device: options.Device = None,
     beam: options.Beam = None,
     seconds: Seconds = 3.0,
+    chart: Chart = None,
     as_json: options.Json = False,
 ) -> None:
     """Time each stage, from the call to the words on the host. By default at batch 1."""
-    benchmark = _benchmark(model, preset, images, device, beam, seconds)
-    _report(benchmark.workload, benchmark.run(runtime or [], precision or [], batch or [1]), as_json)
+    from capkit.bench.report import report
+
+    benchmark = _benchmark(model, preset, images, device, beam, seconds, chart)
+    report(benchmark.workload, benchmark.run(runtime or [], precision or [], batch or [1]), as_json, chart)
+
+
+@app.command()
+def throughput(
+    model: options.Model = None,
+    preset: Preset = None,
+    runtime: Runtimes = None,
+    precision: Precisions = None,
+    batch: Batches = None,
+    images: Photos = None,
+    device: options.Device = None,
+    beam: options.Beam = None,
+    seconds: Seconds = 3.0,
+    chart: Chart = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure photos a second over a range of batch sizes, with decoding overlapped."""
+    from capkit.bench.report import report
+
+    benchmark = _benchmark(model, preset, images, device, beam, seconds, chart)
+    benchmark.streaming = True
+    results = benchmark.run(runtime or ["auto"], precision or [], batch or benchmark.usual_batches)
+    report(benchmark.workload, results, as_json, chart)
+
+
+@app.command()
+def train(
+    preset: Annotated[str, typer.Option(help="The recipe to time.")] = "lregt",
+    model: Annotated[Path | None, typer.Option(help="Time this model's sizes under the preset's schedule.")] = None,
+    settings: options.Settings = None,
+    precision: Annotated[str | None, typer.Option(help="fp32 or bf16. By default bf16 where it is fast.")] = None,
+    batch: Annotated[int | None, typer.Option(min=1, help="Photos a step, in both stages.")] = None,
+    device: options.Device = None,
+    seconds: Seconds = 5.0,
+    as_json: options.Json = False,
+) -> None:
+    """Measure photos a second in both training stages, and project the whole schedule on COCO."""
+    from msgspec.structs import replace
+
+    from capkit.bench.report import report
+    from capkit.bench.training import COCO_PHOTOS, time_training
+    from capkit.bench.workload import preset_config
+    from capkit.config import read_config
+    from capkit.runtime.gpus import torch_device
+    from capkit.training.recipe import make_recipe
+
+    changes = [f"precision={precision}"] * bool(precision) + [f"xe.batch={batch}", f"scst.batch={batch}"] * bool(batch)
+    config = read_config(model) if model else preset_config(preset)
+    recipe = make_recipe(preset, None, [*(settings or ()), *changes], config.architecture)
+    speed = time_training(recipe, replace(config, architecture=recipe.model), torch_device(device), seconds)
+    workload = f"generated captions; {recipe.xe.epochs} + {recipe.scst.epochs} epochs projected on {COCO_PHOTOS} photos"
+    report(workload, speed.results, as_json, projected_hours=speed.projected_hours, reward_share=speed.reward_share)

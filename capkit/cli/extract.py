@@ -21,10 +21,13 @@ def extract(
 ) -> None:
     """Write a data set's features to a store. Run again, it resumes."""
     from capkit.data.dataset import read_dataset
+    from capkit.team import team
     from capkit.vision.extraction import extract_with
 
     photos = read_dataset(dataset, images)
     failures = extract_with(photos, out, extractor, weights, runtime, device, precision, batch)
+    if not team().leads:
+        return
     done = len(photos.photos) - len(failures)
     print(f"{out} holds the features of {done} of {len(photos.photos)} photos.")
     raise options.exit_for(len(failures), done)

@@ -9,7 +9,7 @@ import typer
 
 import capkit
 from capkit.cli import bench, caption, evaluate, export, extract, info, train
-from capkit.errors import CapkitError
+from capkit.errors import CapkitError, StoppedError
 
 NOTHING_DONE = 2
 
@@ -46,10 +46,13 @@ class _Messages(logging.Handler):
 def main() -> None:
     log = logging.getLogger("capkit")
     log.handlers, log.propagate = [_Messages()], False
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)  # torchrun's first speaks
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # it would log every retry before our one message
     try:
         app(prog_name="capkit")
+    except StoppedError as stop:
+        log.info("%s", stop)
+        sys.exit(stop.exit_status)
     except CapkitError as error:
         log.error("Error: %s", error)
         sys.exit(NOTHING_DONE)

@@ -5,9 +5,14 @@ from typing import Annotated
 
 import typer
 
+from capkit.errors import CapkitError
+
 DatasetArgument = Annotated[Path, typer.Argument(help="A caption file, or its folder.", show_default=False)]
 Images = Annotated[Path | None, typer.Option(help="The photos' folder, if they are not beside the caption file.")]
-Features = Annotated[Path | None, typer.Option(help="Stored features to use instead of the photos.")]
+Features = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATH", help="Features to use instead of the photos: a store, or other tools' files."),
+]
 Model = Annotated[Path | None, typer.Option(help="A model, run or export folder. By default the bundled model.")]
 Runtime = Annotated[str, typer.Option(help="auto, torch, onnx, fused or trt.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default a GPU, if there is one.")]
@@ -18,7 +23,15 @@ Weights = Annotated[str | None, typer.Option(help="The extractor's weights: a fo
 TrustEngines = Annotated[
     bool, typer.Option("--trust-engines", help="Run an export's engines even if another machine built them.")
 ]
+Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def refuse_existing(overwrite: bool, *outputs: Path | None) -> None:
+    for path in outputs:
+        if path and path.exists() and (path.is_dir() or not overwrite):
+            raise CapkitError(f"{path} exists. Choose another name{'' if path.is_dir() else ', or pass --overwrite'}.")
 
 
 def exit_for(failed: int, done: int) -> typer.Exit:

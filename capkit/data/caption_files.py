@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from capkit.errors import CapkitError
 
@@ -25,6 +26,7 @@ class Photo:
     id: int | str  # its id, or its file name in a set without ids
     split: str | None = None
     captions: list[str] = field(default_factory=list)
+    number: int | None = None  # Karpathy's `imgid`
 
 
 class _Sentence(msgspec.Struct):
@@ -38,6 +40,7 @@ class _KarpathyImage(msgspec.Struct):
     split: str | None = None
     filepath: str = ""
     cocoid: int | None = None
+    imgid: int | None = None
 
 
 class _Karpathy(msgspec.Struct):
@@ -52,6 +55,7 @@ class _CocoImage(msgspec.Struct):
 class _CocoAnnotation(msgspec.Struct):
     image_id: int | str
     caption: str | None = None
+    id: int | str | None = None
 
 
 class _Coco(msgspec.Struct):
@@ -67,7 +71,7 @@ class _AnyLayout(msgspec.Struct):
     images: list[_AnyImage]
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -83,6 +87,7 @@ def _karpathy_photo(image: _KarpathyImage, path: Path) -> Photo:
         id=image.filename if image.cocoid is None else image.cocoid,
         split=split or None,
         captions=[sentence.raw or " ".join(sentence.tokens) for sentence in image.sentences],
+        number=image.imgid,
     )
 
 
@@ -121,7 +126,7 @@ def _read_flickr(path: Path, text: str) -> list[Photo]:
         photos.setdefault(name, Photo(name, name)).captions.append(match["caption"])
     for split, list_name in _FLICKR_LISTS.items():
         listing = path.with_name(list_name)
-        names = _read_text(listing).split("\n") if listing.is_file() else []
+        names = read_text(listing).split("\n") if listing.is_file() else []
         for name in filter(None, map(str.strip, names)):
             if name not in photos:
                 raise CapkitError(f"{listing} lists {name}, which has no caption in {path.name}.")
@@ -131,6 +136,31 @@ def _read_flickr(path: Path, text: str) -> list[Photo]:
     return list(photos.values())
 
 
+def read_m2_folder(folder: Path) -> list[Photo]:
+    """The M² annotations folder. Its arrays list annotations, not photos, and only `train` those of train2014."""
+    photos: dict[int | str, Photo] = {}
+    for part, splits in (("train2014", ["train"]), ("val2014", ["restval", "dev", "test"])):
+        try:
+            coco = msgspec.json.decode(read_text(folder / f"captions_{part}.json"), type=_Coco)
+            names, notes = (
+                {each.id: each.file_name for each in coco.images},
+                {each.id: each for each in coco.annotations},
+            )
+            for split in splits:
+                for note in (notes[each] for each in np.load(folder / f"coco_{split}_ids.npy").tolist()):
+                    new = Photo(f"{part}/{names[note.image_id]}", note.image_id, _SPLIT_NAMES[split])
+                    if (photo := photos.setdefault(note.image_id, new)).split != new.split:
+                        raise CapkitError(
+                            f"{photo.name} is in both the {photo.split} and {split} lists. Keep it in one."
+                        )
+                    photo.captions.append(note.caption or "")
+        except (KeyError, ValueError, EOFError) as error:
+            raise CapkitError(
+                f"In {folder}, captions_{part}.json does not fit the coco_*_ids.npy lists: {error}."
+            ) from None
+    return list(photos.values())
+
+
 def read_caption_file(path: Path) -> list[Photo]:
-    text = _read_text(path)
+    text = read_text(path)
     return _read_json(path, text) if path.suffix.lower() == ".json" else _read_flickr(path, text)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from capkit.data.caption_files import Photo, read_caption_file
+from capkit.data.caption_files import Photo, read_caption_file, read_m2_folder
 from capkit.errors import CapkitError
 
 log = logging.getLogger(__name__)
@@ -28,9 +28,16 @@ class Dataset:
     caption_file: Path
     photos: list[Photo]
     images: Path | None = None  # the photos' folder, if the user gave it
+    has_splits: bool = True  # False when the splits are ours
 
     def split(self, name: str) -> list[Photo]:
-        return [photo for photo in self.photos if photo.split == name]
+        photos = [photo for photo in self.photos if photo.split == name]
+        if not self.has_splits:
+            counts = name, len(photos), len(self.photos)
+            log.info(
+                "%s has no splits, so a seeded split by image gives %s %d of its %d.", self.caption_file.name, *counts
+            )
+        return photos
 
     def path(self, photo: Photo) -> Path:
         return self._photo_folder / photo.name
@@ -63,20 +70,22 @@ def _find_caption_file(folder: Path) -> Path:
     )
 
 
-def _assign_splits(photos: list[Photo]) -> int:
-    """Split by a hash of each name, so that the order of the file does not matter. Returns the size of val and test."""
+def _assign_splits(photos: list[Photo]) -> None:
+    """Split by a hash of each name, so that the order of the file does not matter."""
     held_out = min(_HELD_OUT_MOST, int(len(photos) * _HELD_OUT_SHARE))
     for rank, photo in enumerate(sorted(photos, key=lambda photo: hashlib.sha256(photo.name.encode()).digest())):
         photo.split = "val" if rank < held_out else "test" if rank < 2 * held_out else "train"
-    return held_out
 
 
 def read_dataset(path: Path, images: Path | None = None) -> Dataset:
     """Read a caption file, or the one in a folder."""
     if not path.exists():
         raise CapkitError(f"There is no caption file or folder at {path}.")
-    caption_file = _find_caption_file(path) if path.is_dir() else path
-    photos = read_caption_file(caption_file)
+    if (path / "coco_train_ids.npy").is_file():
+        caption_file, photos = path / "coco_train_ids.npy", read_m2_folder(path)
+    else:
+        caption_file = _find_caption_file(path) if path.is_dir() else path
+        photos = read_caption_file(caption_file)
     if not photos:
         raise CapkitError(f"{caption_file} lists no photos.")
     for keys in ((photo.name for photo in photos), (photo.id for photo in photos)):
@@ -84,9 +93,8 @@ def read_dataset(path: Path, images: Path | None = None) -> Dataset:
             raise CapkitError(f"{caption_file} lists {some_of(repeated)} more than once. Keep each photo in one split.")
     for photo in photos:
         photo.captions = [caption.strip() for caption in photo.captions if caption.strip()]
-    if not any(photo.split for photo in photos):
-        held_out = _assign_splits(photos)
-        log.info("%s has no splits: holding out %d photos for val and as many for test.", caption_file.name, held_out)
+    if not (has_splits := any(photo.split for photo in photos)):
+        _assign_splits(photos)
     elif unlisted := [photo.name for photo in photos if not photo.split]:
         log.info("Leaving out what is in no split: %s.", some_of(unlisted))
-    return Dataset(caption_file, [photo for photo in photos if photo.split], images)
+    return Dataset(caption_file, [photo for photo in photos if photo.split], images, has_splits)

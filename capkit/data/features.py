@@ -1,6 +1,6 @@
 """Features: a record of named sources, the one thing that extractors, stores and encoders exchange."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,9 @@ class Source(NamedTuple):
 
     tokens: Any  # [batch, tokens, width]
     mask: Any  # [batch, tokens], true where a token is real
+
+    def map(self, change: Callable[[Any], Any]) -> "Source":
+        return Source(*map(change, self))
 
 
 Features = Mapping[str, Source]
@@ -37,7 +40,7 @@ def batch_size(features: Features) -> int:
 
 def take(features: Features, rows: Any) -> Features:
     """Index the batch axis."""
-    return {name: Source(source.tokens[rows], source.mask[rows]) for name, source in features.items()}
+    return {name: source.map(lambda part: part[rows]) for name, source in features.items()}
 
 
 def stack(photos: Sequence[Features]) -> Features:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from capkit.config import Preprocessing
 from capkit.errors import PhotoError
@@ -28,7 +28,9 @@ def photos_under(folder: Path) -> list[Path]:
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # it would copy even an upright photo
+        image = ImageOps.exif_transpose(image)
+    image.load()
     if image.mode.startswith("I"):  # 16-bit grey: `convert` would clip it to white
         image = Image.fromarray((np.asarray(image).clip(0, 65_535) >> 8).astype(np.uint8))
     if image.has_transparency_data:  # what lies under transparent pixels is arbitrary; viewers show white
@@ -49,13 +51,18 @@ def _decode(photo: PhotoLike) -> Image.Image:
         return _upright_rgb(image)
 
 
-def load_pixels(photo: PhotoLike, preprocessing: Preprocessing) -> np.ndarray:
-    """uint8 [size, size, 3]. The extractor normalises, so a quarter of the bytes travel to a GPU."""
+def open_photo(photo: PhotoLike) -> Image.Image:
+    """Upright, and in RGB."""
     name = os.fspath(photo) if isinstance(photo, str | os.PathLike) else f"the given {type(photo).__name__}"
     try:
-        resample = Image.Resampling[preprocessing.resample.upper()]
-        return np.asarray(_decode(photo).resize((preprocessing.size, preprocessing.size), resample))
+        return _decode(photo)
     except UnidentifiedImageError:
         raise PhotoError(f"Cannot read {name}: it is not a photo in a known format ({', '.join(_FORMATS)}).") from None
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise PhotoError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def load_pixels(photo: PhotoLike, preprocessing: Preprocessing) -> np.ndarray:
+    """uint8 [size, size, 3]. The extractor normalises, so a quarter of the bytes travel to a GPU."""
+    resample = Image.Resampling[preprocessing.resample.upper()]
+    return np.asarray(open_photo(photo).resize((preprocessing.size, preprocessing.size), resample))

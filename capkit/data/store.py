@@ -4,7 +4,8 @@ Every array is allocated whole when the file is made. Filling it then changes no
 cannot corrupt the file, and readers can map the arrays straight from disk.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from capkit.config import ExtractorSpec, Precision, Settings, SourceSpec
 from capkit.data.dataset import some_of
 from capkit.data.features import Features, Source, take
 from capkit.errors import CapkitError
-from capkit.files import atomic, decode_versioned
+from capkit.files import atomic, decode_versioned, exclusive
 
 STORE_FORMAT = 1
 
@@ -26,6 +27,11 @@ class StoreHeader(Settings):
     sources: tuple[SourceSpec, ...]
     extractor: ExtractorSpec | None
     precision: Precision  # the extractor's arithmetic; tokens are always stored in float16
+    origin: str | None = None  # for features copied from other tools' files, a digest of those files' names and sizes
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return self.sources, self.extractor and self.extractor.identity, self.origin
 
 
 class StoredFeatures(dict[str, Source]):
@@ -88,6 +94,12 @@ class FeatureStore:
             raise ValueError(f"{array.name} is compressed or kept in another file")
         return np.memmap(self.path, array.dtype, "r", offset, array.shape)
 
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return FeatureStore, (self.path,)  # a spawned worker maps the file again, rather than being sent a copy
+
+    def has(self, names: Iterable[str]) -> bool:
+        return all(name in self._rows for name in names)
+
     def rows(self, names: Sequence[str]) -> np.ndarray:
         if missing := [name for name in names if name not in self._rows]:
             raise CapkitError(f"{self.path} has no features for {some_of(missing)}. Run `capkit extract` on this set.")
@@ -99,3 +111,31 @@ class FeatureStore:
     def __getitem__(self, name: str) -> Features:
         """One photo's features, without a batch axis."""
         return StoredFeatures(take(self._features, self.rows([name])[0]), self.header.extractor)
+
+
+@contextmanager
+def filling_store(
+    out: Path, header: StoreHeader, names: list[str], sizes: list[int]
+) -> Iterator[tuple[Path, list[int]]]:
+    """Yield the file to write to and the rows that it lacks. It takes the name `out` once the block ends well.
+
+    `sizes` are the photos' sizes in bytes. A row whose photo has been replaced by one of another size is written again.
+    """
+    with exclusive(out.with_name(f".{out.name}.lock"), out):
+        target = out if out.exists() else out.with_name(out.name + ".partial")
+        if not target.exists():
+            create_store(target, header, names)
+        store = FeatureStore(target)
+        if store.header.identity != header.identity:
+            raise CapkitError(f"{target} holds another extractor's features. Choose another --out, or delete it.")
+        if store.header.precision != header.precision:
+            raise CapkitError(
+                f"{target} was begun with --precision {store.header.precision}. Use that, or another --out."
+            )
+        if store.names != names:
+            raise CapkitError(f"{target} holds the features of other photos. Choose another --out, or delete it.")
+        yield (
+            target,
+            [row for row, stored in enumerate(store.photo_bytes) if not stored or sizes[row] not in (0, stored)],
+        )
+        target.replace(out)

@@ -74,16 +74,28 @@ class BeamSelection(nn.Module):
         )
         return Beams(*(each.expand(batch, *each.shape).clone() for each in one_photo))
 
-    def forward(self, logits: Tensor, beams: Beams) -> Beams:
-        """logits [batch, beam, words]. The best extensions overall are among each beam's own best."""
-        bans = nn.functional.embedding(self.ban_at[beams.position], self.bans)[:, None]
+    def choose(self, logits: Tensor, bans: Tensor, beams: Beams) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Each new beam's parent, word, the word's log-probability, and score.
+
+        The best extensions overall are among each beam's own best.
+        """
         log_probs, words = (logits.log_softmax(-1) + bans).topk(self.per_beam)
         # An ended beam has one extension: padding, at no cost.
         ended = beams.finished[..., None]
         log_probs, words = torch.where(ended, self.first_only, log_probs), torch.where(ended, PAD, words)
         scores, choice = (beams.scores[..., None] + log_probs).flatten(1).topk(self.beam)
-        word, log_prob = words.flatten(1).gather(1, choice), log_probs.flatten(1).gather(1, choice)
-        parent = self.parent_of[choice][..., None].expand_as(beams.tokens)
+        return (
+            self.parent_of[choice],
+            words.flatten(1).gather(1, choice),
+            log_probs.flatten(1).gather(1, choice),
+            scores,
+        )
+
+    def forward(self, logits: Tensor, beams: Beams) -> Beams:
+        """logits [batch, beam, words]."""
+        bans = nn.functional.embedding(self.ban_at[beams.position], self.bans)[:, None]
+        parent, word, log_prob, scores = self.choose(logits, bans, beams)
+        parent = parent[..., None].expand_as(beams.tokens)
         following = beams.position + 1
         now, then = self.times == beams.position[:, None, None], self.times == following[:, None, None]
         return Beams(
@@ -97,16 +109,33 @@ class BeamSelection(nn.Module):
         )
 
 
+class Sampling(BeamSelection):
+    """Every lane draws its own words from the model's distribution over the allowed ones. Lanes are in no order."""
+
+    def start(self, batch: int) -> Beams:
+        beams = super().start(batch)
+        return beams._replace(scores=torch.zeros_like(beams.scores))
+
+    def choose(self, logits: Tensor, bans: Tensor, beams: Beams) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        log_probs = logits.log_softmax(-1)
+        gumbel = -torch.empty_like(log_probs).exponential_().clamp_(min=1e-30).log()  # `multinomial` cannot be captured
+        word = torch.where(beams.finished, PAD, (log_probs + bans + gumbel).argmax(-1))
+        log_prob = torch.where(beams.finished, 0.0, log_probs.gather(-1, word[..., None])[..., 0])
+        return self.lanes[:, 0].expand_as(word), word, log_prob, beams.scores + log_prob
+
+
 class BeamStep(nn.Module):
     """step(memory, state) = select(decode(memory, state), state)."""
 
-    def __init__(self, model: Captioner, beam: int) -> None:
+    def __init__(self, model: Captioner, beam: int, sample: bool = False) -> None:
         super().__init__()
         self.model, self.beam = model, beam
         architecture = model.config.architecture
         self.heads, self.head_width = architecture.heads, architecture.width // architecture.heads
         self.slots = architecture.max_length * beam
-        self.select = BeamSelection(len(model.config.vocabulary), architecture.max_length, beam)
+        self.select = (Sampling if sample else BeamSelection)(
+            len(model.config.vocabulary), architecture.max_length, beam
+        )
         self.select.to(model.positions.device)
 
     def start(self, memory: Memory) -> State:
@@ -122,7 +151,8 @@ class BeamStep(nn.Module):
         """
         beams, lanes = state.beams, self.select.lanes
         visible = (beams.ancestors[..., None] == lanes[:, 0]).flatten(2)
-        slots = (beams.position[:, None, None, None] * self.beam + lanes).expand(-1, self.heads, -1, self.head_width)
+        photos, heads = (torch.arange(count, device=lanes.device) for count in (visible.shape[0], self.heads))
+        slots = photos[:, None, None], heads[:, None], beams.position[:, None, None] * self.beam + lanes[:, 0]
         caches = [Cache(keys, values, slots) for keys, values in zip(state.keys, state.values, strict=True)]
         bias = attention_bias(visible, memory.bias.dtype)[:, None]
         return self.model.logits(self.model.decode(memory, beams.last, beams.position[:, None], bias, caches))

@@ -36,6 +36,10 @@ def captioner_key(pipeline: Pipeline) -> str:
     return key_of(files, pipeline.beam, _code_digests(_CAPTIONER_CODE))
 
 
+def pipeline_key(pipeline: Pipeline) -> str:
+    return key_of(pipeline.extractor and extractor_key(pipeline), pipeline.model and captioner_key(pipeline))
+
+
 def _whole(folder: Path, precision: Precision) -> Export | None:
     try:
         export = Export.read(folder)
@@ -64,11 +68,7 @@ def _cached_export(pipeline: Pipeline, precision: Precision, name: str, plugins:
 
 def export_for_engines(pipeline: Pipeline, precision: Precision) -> Export:
     """All of a pipeline's stages in one export, with the plugin graphs."""
-    keys = [
-        extractor_key(pipeline) if pipeline.extractor else None,
-        captioner_key(pipeline) if pipeline.model else None,
-    ]
-    return _cached_export(pipeline, precision, f"whole-{key_of(keys)}", plugins=True)
+    return _cached_export(pipeline, precision, f"whole-{pipeline_key(pipeline)}", plugins=True)
 
 
 class CachedGraphs:

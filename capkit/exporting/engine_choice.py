@@ -9,7 +9,7 @@ from capkit.config import Precision
 from capkit.errors import CapkitError, UnavailableError
 from capkit.exporting.engines import EnginePlan, Engines, build_engines, plan_engines, plan_with
 from capkit.exporting.manifest import EngineSet, Export
-from capkit.files import atomic, cache_entry, key_of, remove, write_json
+from capkit.files import atomic, cache_entry, is_marked, key_of, remove, write_json
 from capkit.runtime.trt import TrtRuntime
 from capkit_export.tensorrt_api import installed_libraries
 
@@ -26,7 +26,7 @@ def _objection(engines: Engines, plan: EnginePlan, trusted: bool) -> str | None:
         return f"they are for {record.target}, and this is {here}"
     if record.built_from != engines.export.key_of_graphs(record.precision):
         return "they were built from other weights or settings"
-    if not trusted and not engines.is_marked("built"):
+    if not trusted and not is_marked(engines.built_here):
         return "they are executable code that was not built on this machine (--trust-engines runs them)"
     try:
         for file in record.files.values():
@@ -68,7 +68,7 @@ def open_engines(export: Export, precision: Precision, device: str, max_batch: i
         engines = Engines(export, record, export.folder)
         if (objection := _objection(engines, plan, trusted)) is None:
             try:
-                if not engines.is_marked("checked", plan.device):
+                if not is_marked(engines.checked_on(plan.device)):
                     log.info("These engines have not run on this GPU. Checked: %s.", engines.check(plan.device)[0])
                 return engines.runtime(plan.device, max_batch)
             except UnavailableError as error:

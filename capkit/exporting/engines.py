@@ -3,7 +3,6 @@
 import logging
 import re
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -16,7 +15,7 @@ from capkit.decoding.search import run_search
 from capkit.errors import CapkitError, UnavailableError
 from capkit.exporting.manifest import Agreement, EngineSet, EngineTarget, Export, StoredFile
 from capkit.exporting.reference import batches_to_check, check_runtime, read_reference
-from capkit.files import cache_folder, key_of, remove
+from capkit.files import cache_folder, key_of, mark, remove
 from capkit.runtime.base import Runtime, Stage
 from capkit.runtime.gpus import gpus, resolve_device
 from capkit.runtime.trt import TrtRuntime, tensorrt_errors
@@ -75,18 +74,13 @@ class Engines:
         plans = {stage: file.inside(self.folder) for stage, file in self.record.files.items()}
         return TrtRuntime(self.export, self.record, plans, device, max_batch)
 
-    def _mark(self, what: str, device: int | None = None) -> Path:
-        """Marks are kept in the cache, and not in the export, so that they do not travel with a copy."""
-        digests = [file.sha256 for file in self.record.files.values()]
-        return cache_folder() / "tensorrt" / f"{what}-{key_of(digests, None if device is None else gpus()[device])}"
+    @property
+    def built_here(self) -> str:
+        """The key of a mark. Marks are kept in the cache, so they do not travel with a copy of the export."""
+        return key_of("built", [file.sha256 for file in self.record.files.values()])
 
-    def mark(self, what: str, device: int | None = None) -> None:
-        with suppress(OSError):  # without the mark, the work is only done again
-            self._mark(what, device).parent.mkdir(parents=True, exist_ok=True)
-            self._mark(what, device).touch()
-
-    def is_marked(self, what: str, device: int | None = None) -> bool:
-        return self._mark(what, device).exists()
+    def checked_on(self, device: int) -> str:
+        return key_of("checked", self.built_here, gpus()[device])
 
     def check(self, device: int) -> tuple[Agreement, TrtRuntime]:
         manifest = self.export.manifest
@@ -95,7 +89,7 @@ class Engines:
         agreement = check_runtime(
             runtime, reference, manifest.extractor, manifest.model, batches_to_check(manifest.max_batch)
         )
-        self.mark("checked", device)
+        mark(self.checked_on(device))
         return agreement, runtime
 
 
@@ -169,5 +163,5 @@ def build_engines(
     for loser in set(kept[0].parent.iterdir()) - set(kept):
         remove(loser)
     engines = Engines(export, record, folder)
-    engines.mark("built")
+    mark(engines.built_here)
     return engines

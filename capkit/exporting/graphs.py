@@ -29,12 +29,12 @@ from capkit.exporting.manifest import (
 )
 from capkit.files import file_digest
 from capkit.runtime.base import NEXT, Stage
-from capkit.runtime.eager import TorchRuntime
 from capkit.runtime.host import HostDevice
 from capkit.runtime.modules import StageModules
 from capkit.runtime.onnx import OnnxRuntime
 from capkit.runtime.pipeline import Pipeline
 from capkit_export.onnx_graph import passes
+from capkit_export.onnx_graph.quantize import quantize_products
 from capkit_export.onnx_graph.tracing import trace
 from capkit_export.plugins.nodes import PLUGIN_NODES
 
@@ -47,10 +47,7 @@ _LARGEST_CHECKED_BATCH = 8
 def start_export(pipeline: Pipeline, folder: Path, max_batch: int) -> Export:
     """An export with no graphs yet: only torch's outputs, in float32, for the reference inputs."""
     config = read_config(pipeline.model) if pipeline.model else None
-    runtime = TorchRuntime(StageModules(pipeline, "fp32"), "cpu", "fp32", _LARGEST_CHECKED_BATCH)
-    reference = references.record_captioner(runtime, config) if config else {}
-    if pipeline.extractor:
-        reference |= references.record_extractor(runtime, pipeline.extractor)
+    reference = references.record_with_torch(pipeline)
     folder.mkdir(parents=True, exist_ok=True)
     references.write_reference(folder / REFERENCE_FILE, reference)
     manifest = Manifest(
@@ -91,10 +88,13 @@ def _specs(values: Iterable[ir.Value]) -> tuple[TensorSpec, ...]:
 
 
 def _adapt(model: ir.Model, precision: Precision) -> None:
-    if precision == "fp32":
+    passes.cast_bytes_first(model)
+    if precision in ("fp32", "int8"):
         passes.unstack_products(model)
     else:
         passes.compute_in_float32(model, ["LayerNormalization"])
+    if precision == "int8":
+        quantize_products(model, outliers=model.graph.inputs[0].name == "pixels")
     if precision == "bf16":  # opset 20 defines these for no bfloat16
         passes.compute_in_float32(model, ["Conv", "AveragePool"])
 

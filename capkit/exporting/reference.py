@@ -1,4 +1,4 @@
-"""Record what a runtime computes on a few inputs, and hold another runtime to that record. This needs no torch."""
+"""Record what a runtime computes on a few inputs, and hold another to that record. Checking needs no torch."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from capkit.config import SAMPLE_PHOTO, ExtractorSpec, ModelConfig, Precision
+from capkit.config import SAMPLE_PHOTO, ExtractorSpec, ModelConfig, Precision, read_config
 from capkit.data.features import flat_names, flatten, random_features, unflatten
 from capkit.data.images import load_pixels
 from capkit.decoding.search import IMPOSSIBLE, run_search
 from capkit.errors import DisagreementError
 from capkit.exporting.manifest import Agreement
 from capkit.runtime.base import BEAM_STATE, Runtime
+from capkit.runtime.pipeline import Pipeline
 
 Reference = dict[str, np.ndarray]
 
@@ -58,6 +59,16 @@ def record_captioner(runtime: Runtime, config: ModelConfig) -> Reference:
         | {f"state/{name}": np.stack(steps) for name, steps in zip(BEAM_STATE, zip(*states, strict=True), strict=True)}
         | {"words": words, "log_probs": np.take_along_axis(np.stack(log_probs), words, -1)}
     )
+
+
+def record_with_torch(pipeline: Pipeline) -> Reference:
+    """The reference itself: eager torch, in float32, on the CPU."""
+    from capkit.runtime.eager import TorchRuntime
+    from capkit.runtime.modules import StageModules
+
+    runtime = TorchRuntime(StageModules(pipeline, "fp32"), "cpu", "fp32", _PHOTOS)
+    reference = record_captioner(runtime, read_config(pipeline.model)) if pipeline.model else {}
+    return reference | (record_extractor(runtime, pipeline.extractor) if pipeline.extractor else {})
 
 
 def write_reference(path: Path, reference: Reference) -> None:

@@ -32,7 +32,8 @@ class StackedLinear(nn.Module):
         self.bias = nn.Parameter(torch.zeros(streams, outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        return x @ self.weight.mT + self.bias[:, None]
+        product = x @ self.weight.mT
+        return product + self.bias[:, None].to(product.dtype)  # under autocast, the bias alone is float32
 
 
 class StackedNorm(nn.Module):
@@ -52,7 +53,7 @@ class Cache(NamedTuple):
 
     keys: Tensor  # [batch, heads, max_length * beam, head_width]
     values: Tensor
-    slots: Tensor  # [batch, heads, beam, head_width], the index along the third axis
+    slots: tuple[Tensor, Tensor, Tensor]  # indices along the first three axes, which broadcast to [batch, heads, beam]
 
 
 class SelfAttention(nn.Module):
@@ -71,7 +72,7 @@ class SelfAttention(nn.Module):
         """x [batch, tokens, width]. Without a `bias`, each token sees those before it. A cache is written in place."""
         query, keys, values = split_heads(self.query_key_value(x), self.head_width).chunk(3, dim=1)
         if cache is not None:
-            keys, values = cache.keys.scatter_(2, cache.slots, keys), cache.values.scatter_(2, cache.slots, values)
+            keys, values = cache.keys.index_put_(cache.slots, keys), cache.values.index_put_(cache.slots, values)
         attended = scaled_dot_product_attention(query, keys, values, bias, is_causal=bias is None)
         return self.norm(x + self.dropout(self.out(attended.transpose(1, 2).flatten(2))))
 

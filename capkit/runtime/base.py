@@ -75,7 +75,9 @@ class Runtime(ABC):
         return unflatten(self.read(*flat_names(sources)), sources)
 
     def encode(self) -> None:
+        """Start a search. The features stay on the device, so another search can start from them."""
         self.run("encoder", self._given)
+        self._given = {}
 
     def step(self) -> None:
         self.run("step")

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from capkit.config import Precision, parse_precision
-from capkit.errors import CapkitError, UnavailableError
-from capkit.exporting.cache import CachedGraphs, export_for_engines
+from capkit.errors import CapkitError, DisagreementError, UnavailableError
+from capkit.exporting.cache import CachedGraphs, captioner_key, export_for_engines
 from capkit.exporting.manifest import DEFAULT_MAX_BATCH, Export
+from capkit.files import is_marked, key_of, mark
 from capkit.runtime.base import Runtime
 from capkit.runtime.gpus import gpus, resolve_device, torch_device
 from capkit.runtime.host import Device, HostDevice
@@ -22,7 +23,7 @@ CPU_BATCH = 8
 _PRECISIONS: dict[tuple[str, str], tuple[Precision, ...]] = {
     ("torch", "cpu"): ("fp32", "bf16", "fp16"),
     ("torch", "cuda"): ("fp32", "fp16", "bf16"),
-    ("onnx", "cpu"): ("fp32", "fp16"),
+    ("onnx", "cpu"): ("int8", "fp32", "fp16"),
     ("onnx", "cuda"): ("fp16", "fp32"),
     ("trt", "cuda"): ("fp16", "bf16", "fp32"),
     ("fused", "cuda"): ("fp16", "bf16", "fp32"),
@@ -50,11 +51,31 @@ def _memory(device: str) -> Device:
     return CudaDevice(int(device.partition(":")[2]))
 
 
+def _suits_int8(request: Request) -> bool:
+    """int8 is the default only for the extractor whose scores were measured in it, and a captioner that passes."""
+    pipeline = request.pipeline
+    if pipeline.extractor and pipeline.extractor.name != "siglip":
+        return False
+    if request.export or not pipeline.model:
+        return True
+    if is_marked(failed := key_of("int8 failed", captioner_key(pipeline))):
+        return False
+    try:
+        CachedGraphs(pipeline, "int8")("step")
+    except DisagreementError as error:
+        log.warning("Using fp32 for this model. %s", error)
+        mark(failed)
+        return False
+    return True
+
+
 def _precision(request: Request, device: str) -> Precision:
     supported = _PRECISIONS[request.runtime, device.partition(":")[0]]
     wanted = [each for each in supported if request.precision in (None, each)]
     if not wanted:
         raise UnavailableError(f"{request.runtime} on {device} runs {', '.join(supported)}, not {request.precision}.")
+    if len(wanted) > 1 and "int8" in wanted and not _suits_int8(request):
+        wanted.append(wanted.pop(0))
     if (export := request.export) is None:
         return wanted[0]
     if stored := [each for each in wanted if each in export.manifest.graphs]:
@@ -101,9 +122,10 @@ def _open_torch(request: Request) -> Runtime:
 
 
 def _open_onnx(request: Request) -> Runtime:
-    from capkit.runtime.onnx import OnnxRuntime
+    from capkit.runtime.onnx import OnnxRuntime, load_onnxruntime
 
     device = resolve_device(request.device)
+    load_onnxruntime()
     precision = _precision(request, device)
     graphs = partial(request.export.graph, precision) if request.export else CachedGraphs(request.pipeline, precision)
     return OnnxRuntime(graphs, _memory(device), precision, _batch(request, device))
@@ -114,13 +136,13 @@ def _open_fused(request: Request) -> Runtime:
     device = torch_device(_require_gpu(request))
     if not importlib.util.find_spec("triton"):
         raise UnavailableError("The fused runtime needs Triton, which torch brings on Linux. Use --runtime onnx.")
-    from capkit.runtime.fused import FusedRuntime
+    from capkit.runtime.fused import FusedRuntime, with_fused_step
     from capkit.runtime.modules import StageModules
     from capkit_kernels.lowering import triton_lowering
 
     precision = _precision(request, device)
     modules = StageModules(request.pipeline, precision, device, triton_lowering())
-    return FusedRuntime(modules, device, precision, _batch(request, device))
+    return FusedRuntime(with_fused_step(modules), device, precision, _batch(request, device))
 
 
 def _engine_precisions(export: Export | None, device: str) -> list[Precision]:
@@ -176,12 +198,18 @@ def open_runtime(request: Request) -> Runtime:
         parse_precision(request.precision)
     if request.batch is not None and request.batch < 1:
         raise CapkitError(f"A batch holds at least one photo, not {request.batch}.")
+    if request.pipeline.partners:
+        if request.runtime not in ("auto", "torch"):
+            raise UnavailableError(f"An ensemble runs on torch only, not on {request.runtime}.")
+        request = replace(request, runtime="torch")
     *hopes, last = _candidates(request) if request.runtime == "auto" else [request]
     for candidate in hopes:
+        from capkit.exporting.first_use import check_once
+
         try:
             runtime = _OPENERS[candidate.runtime](candidate)
-            for stage in request.pipeline.stages:
-                runtime.load(stage)
+            if runtime.name != "trt":  # engines are checked whoever asks for them
+                check_once(runtime, request.pipeline, request.export)
             return runtime
         except UnavailableError as error:
             log.warning("Not using %s on %s: %s", candidate.runtime, candidate.device, error)

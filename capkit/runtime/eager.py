@@ -17,6 +17,10 @@ def to_tensor(array: np.ndarray) -> Tensor:
     return torch.from_numpy(np.require(array, requirements=["C", "W"]))
 
 
+def to_host(tensor: Tensor) -> np.ndarray:
+    return tensor.to("cpu", torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True).numpy()
+
+
 @contextmanager
 def gpu_memory_errors(device: str) -> Iterator[None]:
     try:
@@ -45,7 +49,7 @@ class TorchRuntime(Runtime):
             self.tensors |= {name.removeprefix(NEXT): tensor for name, tensor in module(self.tensors).items()}
 
     def read(self, *names: str) -> list[np.ndarray]:
-        return [self.tensors[name].to("cpu", copy=True).numpy() for name in names]
+        return [to_host(self.tensors[name]) for name in names]
 
     def synchronize(self) -> None:
         if self.device != "cpu":

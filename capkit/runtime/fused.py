@@ -1,14 +1,29 @@
 """The `fused` runtime: the stages with our Triton kernels, each replayed as a CUDA graph."""
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from capkit.config import Precision
+from capkit.errors import UnavailableError
 from capkit.runtime.base import NEXT, Runtime, Stage, bucket
-from capkit.runtime.eager import gpu_memory_errors, to_tensor
+from capkit.runtime.eager import gpu_memory_errors, to_host, to_tensor
+from capkit.runtime.fused_step import FusedStep, can_fuse
+from capkit.runtime.stages import StepStage
+
+
+def with_fused_step(modules: Callable[[Stage], nn.Module]) -> Callable[[Stage], nn.Module]:
+    """The same stages, with the hand-fused step wherever it fits the model."""
+
+    @cache
+    def fused(stage: Stage) -> nn.Module:
+        module = modules(stage)
+        return FusedStep(module.step) if isinstance(module, StepStage) and can_fuse(module.step) else module
+
+    return fused
 
 
 class _LaggedFlags:
@@ -91,6 +106,16 @@ class FusedRuntime(Runtime):
     def load(self, stage: Stage) -> None:
         self.modules(stage)
 
+    def _capture(self, stage: Stage) -> Callable[[], None]:
+        module = self.modules(stage)
+        try:
+            return self._bucket.capture(stage, module)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # from Triton, the C compiler that it calls, or CUDA
+            cause = str(error).strip().splitlines()[-1:] or [type(error).__name__]
+            raise UnavailableError(f"The fused {stage} does not start on {self.device}: {cause[0]}") from error
+
     def run(self, stage: Stage, inputs: dict[str, np.ndarray] | None = None) -> None:
         if stage != "step":
             rows = bucket(self.batch, self.max_batch)
@@ -103,11 +128,11 @@ class FusedRuntime(Runtime):
                 for name, array in (inputs or {}).items():
                     current.write(name, array)
                 if stage not in current.replays:
-                    current.replays[stage] = current.capture(stage, self.modules(stage))
+                    current.replays[stage] = self._capture(stage)
         current.replays[stage]()
 
     def read(self, *names: str) -> list[np.ndarray]:
-        return [self._bucket.tensors[name][: self.batch].to("cpu", copy=True).numpy() for name in names]
+        return [to_host(self._bucket.tensors[name][: self.batch]) for name in names]
 
     def finished(self) -> np.ndarray:
         if self.device == "cpu":

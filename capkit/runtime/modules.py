@@ -1,6 +1,7 @@
 """Build a pipeline's stages as torch modules, on demand."""
 
 from functools import cached_property
+from typing import Any
 
 from torch import nn
 
@@ -8,7 +9,8 @@ from capkit.config import Precision
 from capkit.decoding.step import BeamStep
 from capkit.models.captioner import Captioner
 from capkit.models.storage import DTYPES, load_model
-from capkit.runtime.base import Stage
+from capkit.runtime.base import STAGES, Stage
+from capkit.runtime.ensemble import EnsembleEncoder, EnsembleStep
 from capkit.runtime.pipeline import Pipeline
 from capkit.runtime.stages import EncoderStage, ExtractorStage, StepStage
 from capkit.vision.weights import load_extractor
@@ -21,12 +23,20 @@ def captioner_stages(model: Captioner, beam: int) -> dict[Stage, nn.Module]:
 
 
 class StageModules:
-    """Call it with a stage's name. Weights are cast before the search is added, whose scores stay in float32."""
+    """Call it with a stage's name. Weights are cast before the search is added, whose scores stay in float32.
+
+    int8 gives float32 modules: it is their exported graphs that are quantised.
+    """
 
     def __init__(
         self, pipeline: Pipeline, precision: Precision, device: str = "cpu", lowering: Lowering = REFERENCE
     ) -> None:
-        self.pipeline, self.dtype, self.device, self.lowering = pipeline, DTYPES[precision], device, lowering
+        self.pipeline, self.dtype, self.device, self.lowering = (
+            pipeline,
+            DTYPES["fp32" if precision == "int8" else precision],
+            device,
+            lowering,
+        )
 
     @cached_property
     def _extractor(self) -> nn.Module:
@@ -35,8 +45,14 @@ class StageModules:
 
     @cached_property
     def _captioner(self) -> dict[Stage, nn.Module]:
-        model = load_model(self.pipeline.require_model()).to(self.device, self.dtype).lower(self.lowering)
-        return {stage: module.eval() for stage, module in captioner_stages(model, self.pipeline.beam).items()}
+        members: list[dict[Stage, Any]] = [
+            captioner_stages(load_model(folder).to(self.device, self.dtype).lower(self.lowering), self.pipeline.beam)
+            for folder in (self.pipeline.require_model(), *self.pipeline.partners)
+        ]
+        if len(members) == 1:
+            return members[0]
+        encoders, steps = ([each[stage] for each in members] for stage in STAGES[1:])
+        return {"encoder": EnsembleEncoder(encoders), "step": EnsembleStep(steps)}
 
     def __call__(self, stage: Stage) -> nn.Module:
         return self._extractor if stage == "extractor" else self._captioner[stage]

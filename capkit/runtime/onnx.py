@@ -29,7 +29,7 @@ def load_onnxruntime() -> Any:
 
 class OnnxRuntime(GraphRuntime):
     name = "onnx"
-    cache_in_place = True  # ScatterElements copies its input only when the output is elsewhere
+    cache_in_place = True  # ScatterND copies its input only when the output is elsewhere
 
     def __init__(
         self, graphs: Callable[[Stage], GraphFile], memory: Device, precision: Precision, max_batch: int

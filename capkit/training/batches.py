@@ -1,58 +1,76 @@
 """The training photos as batches. What a step sees depends on the seed and the step's number alone."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from capkit.data.features import Features, Source
 from capkit.data.store import FeatureStore
-from capkit.data.vocabulary import PAD, Vocabulary
-
-Words = Sequence[str]
+from capkit.data.vocabulary import PAD
+from capkit.team import Team
+from capkit.training.captions import Captions
 
 
 class Batch(NamedTuple):
+    """One team member's part of a step, as arrays or tensors."""
+
     features: Features
-    captions: np.ndarray  # [captions, length]
-    owners: np.ndarray  # [captions], the photo in this batch that each describes
+    captions: Any  # [captions, length]
+    owners: Any  # [captions], the photo in this batch that each describes
+    weight: Any  # what each token's or photo's loss counts for, so that the team's mean is the whole batch's
 
 
-class TrainingSet:
-    def __init__(
-        self,
-        store: FeatureStore,
-        names: Sequence[str],
-        captions: Sequence[Sequence[Words]],
-        vocabulary: Vocabulary,
-        max_length: int,
-    ) -> None:
-        self.store, self.rows = store, store.rows(names)
-        self.counts = np.array([len(photo) for photo in captions])
-        self.first = np.cumsum(self.counts) - self.counts
-        self.ids = np.full((self.counts.sum(), max_length), PAD, np.int32)
-        self.cut = 0  # how many captions were too long
-        for row, words in enumerate(words for photo in captions for words in photo):
-            ids = vocabulary.encode(words, max_length)
-            self.ids[row, : len(ids)] = ids
-            self.cut += len(words) >= max_length
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def batch(self, photos: np.ndarray) -> Batch:
-        owners = np.repeat(np.arange(len(photos)), self.counts[photos])
-        captions = np.concatenate([self.ids[self.first[photo] :][: self.counts[photo]] for photo in photos])
-        length = (captions != PAD).sum(1).max()
-        return Batch(self.store.read(self.rows[photos]), captions[:, :length].astype(np.int64), owners)
+def drop_tokens(source: Source, keep: int, noise: np.ndarray) -> Source:
+    """Keep the `keep` tokens of each photo with the least `noise`, in 0..1, and real ones before padding."""
+    chosen = np.sort(np.argsort(noise - source.mask, axis=1)[:, :keep], axis=1)
+    return source.map(lambda part: part[np.arange(len(chosen))[:, None], chosen])
 
 
-def drop_tokens(features: Features, keep: Mapping[str, int], random: np.random.Generator) -> Features:
-    """Keep a random `keep[name]` of each photo's tokens, real ones before padding."""
-    kept = dict(features)
-    for name in sorted(keep.keys() & features.keys()):
-        tokens, mask = features[name]
-        chosen = np.sort(np.argsort(random.random(mask.shape) - mask, axis=1)[:, : keep[name]], axis=1)
-        photos = np.arange(len(mask))[:, None]
-        kept[name] = Source(tokens[photos, chosen], mask[photos, chosen])
-    return kept
+@lru_cache(maxsize=4)
+def _order(photos: int, *seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).permutation(photos)
+
+
+@dataclass(frozen=True)
+class Batches:
+    store: FeatureStore
+    rows: np.ndarray  # each training photo's row in the store
+    captions: Captions
+    photos: np.ndarray  # those that this stage trains on
+    size: int  # photos in a step, over the whole team
+    seed: tuple[int, ...]
+    cut_to: int | None  # cross-entropy's longest caption. None keeps captions whole, as references
+    keep_tokens: Mapping[str, int] = field(default_factory=dict)
+    team: Team = field(default_factory=Team)
+    few_shapes: bool = False  # pad, since each shape costs a CUDA graph or a compilation
+
+    @property
+    def per_epoch(self) -> int:
+        return math.ceil(len(self.photos) / self.size)
+
+    def _captions(self, photos: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        ids, owners = self.captions.targets(photos, self.cut_to) if self.cut_to else self.captions.padded(photos)
+        if not self.few_shapes:
+            return ids, owners
+        rows, length = (
+            -len(ids) % max(8, len(photos)),
+            self.cut_to - ids.shape[1] if self.cut_to else -ids.shape[1] % 32,
+        )
+        return np.pad(ids, ((0, rows), (0, length)), constant_values=PAD), np.pad(owners, (0, rows))
+
+    def __call__(self, step: int) -> Batch:
+        epoch, index = divmod(step, self.per_epoch)
+        everyone = self.photos[_order(len(self.photos), *self.seed, 0, epoch)[index * self.size :][: self.size]]
+        units = (self.captions.targets(everyone, self.cut_to)[0] != PAD).sum() if self.cut_to else len(everyone)
+        own = self.team.share(list(range(len(everyone))))
+        # A member left without a photo must still take the step, so it borrows one that counts for nothing.
+        weight, own = (self.team.size / units, own) if own else (0.0, [0])
+        features, random = dict(self.store.read(self.rows[everyone[own]])), np.random.default_rng([*self.seed, 1, step])
+        for name in sorted(self.keep_tokens.keys() & features.keys()):
+            noise = random.random((len(everyone), features[name].mask.shape[1]))
+            features[name] = drop_tokens(features[name], self.keep_tokens[name], noise[own])
+        return Batch(features, *self._captions(everyone[own]), np.array(weight, np.float32))

@@ -1,98 +1,154 @@
-"""The training loop: steps, validation after each epoch, and checkpoints."""
+"""The training loop: steps, validation after each epoch, checkpoints, and stopping without loss."""
 
 import logging
 import math
+import signal
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from capkit.data.caption_files import Photo
-from capkit.data.features import Source
-from capkit.errors import CapkitError
-from capkit.metrics.cider import cider
+from capkit.data.prefetch import load_ahead
+from capkit.data.store import FeatureStore
+from capkit.errors import CapkitError, StoppedError
+from capkit.metrics.scores import cider
 from capkit.models.captioner import Captioner
 from capkit.progress import progress
-from capkit.runtime.eager import to_tensor
-from capkit.training.batches import TrainingSet, drop_tokens
-from capkit.training.cross_entropy import cross_entropy_loss
+from capkit.team import Team
+from capkit.training.journal import Journal
 from capkit.training.recipe import Recipe
 from capkit.training.run_folder import RunFolder
-from capkit.training.schedules import cross_entropy_rate
+from capkit.training.stages import Stage
+from capkit.training.stepper import Stepper
 from capkit.training.validation import caption_stored
 
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_CHECKPOINTS = 300
+_STEPS_BETWEEN_LOGS = 50
+_SAMPLES = 3
 
 
-def has_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+@contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Ctrl-C and SIGTERM are noted in the list, for the loop to act on between steps."""
+    caught: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in numbers}
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
+@dataclass
 class Trainer:
-    def __init__(
-        self, model: Captioner, recipe: Recipe, photos: TrainingSet, val: Sequence[Photo], folder: RunFolder
-    ) -> None:
-        self.model, self.recipe, self.photos, self.val, self.folder = model, recipe, photos, val, folder
-        self.device, settings = model.positions.device, recipe.xe
-        self.bf16 = recipe.precision == "bf16" or (recipe.precision == "auto" and has_bf16(self.device))
-        self.steps_per_epoch = math.ceil(len(photos) / settings.batch)
-        self.optimizer = torch.optim.AdamW(
-            model.parameters(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
-        )
+    """Steps are counted through all stages. Every member of the team runs this; only the leader writes."""
 
-    def _step(self, step: int) -> float:
-        settings, (epoch, index) = self.recipe.xe, divmod(step, self.steps_per_epoch)
-        order = np.random.default_rng([self.recipe.seed, 0, epoch]).permutation(len(self.photos))
-        # Seeding every step leaves no generator state to save.
-        random = np.random.default_rng([self.recipe.seed, 1, step])
-        torch.manual_seed(random.integers(2**63))
-        batch = self.photos.batch(order[index * settings.batch :][: settings.batch])
-        features = {
-            name: Source(*(to_tensor(array).to(self.device) for array in source))
-            for name, source in drop_tokens(batch.features, settings.keep_tokens, random).items()
-        }
-        captions, owners = (to_tensor(array).to(self.device) for array in (batch.captions, batch.owners))
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
-            loss = cross_entropy_loss(self.model.train(), features, captions, owners, settings.label_smoothing)
-        if not loss.isfinite():
-            raise CapkitError(f"The loss is not finite at step {step + 1}. The last good state is kept.")
-        self.optimizer.zero_grad()
-        loss.backward()
-        if settings.clip:
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), settings.clip, foreach=True)
-        self.optimizer.param_groups[0]["lr"] = cross_entropy_rate(settings, step, self.steps_per_epoch)
-        self.optimizer.step()
-        return loss.item()
+    model: Captioner
+    recipe: Recipe
+    stages: Sequence[Stage]
+    store: FeatureStore
+    val: list[Photo]
+    folder: RunFolder
+    team: Team
+    workers: int
+    journal: Journal | None = None
 
-    def _validate(self, steps: int, loss: float) -> None:
-        captions = caption_stored(self.model, self.photos.store, [photo.name for photo in self.val], self.recipe.beam)
+    def _validate(self, stage: Stage, step: int, epoch: int) -> float:
+        names = [photo.name for photo in self.val]
+        captions = self.team.join(caption_stored(self.model, self.store, self.team.share(names), self.recipe.beam))
         score = cider(captions, [photo.captions for photo in self.val])
-        best = self.folder.offer(self.model, score, self.recipe.save_precision)
-        epoch = math.ceil(steps / self.steps_per_epoch)
-        self.folder.log(epoch=epoch, step=steps, loss=loss, val_cider=score)
-        log.info("Epoch %d, step %d: loss %.3f, val CIDEr %.1f%s", epoch, steps, loss, score, " (best)" * best)
+        if self.journal:
+            best = self.folder.offer(self.model, score, self.recipe.save_precision)
+            samples = dict(zip(names[:_SAMPLES], captions, strict=False))
+            self.journal.write(stage.name, step, epoch, samples, val_cider=score)
+            lines = "".join(f"\n  {name}: {text}" for name, text in samples.items())
+            log.info(
+                "%s epoch %d, step %d: val CIDEr %.1f%s%s", stage.name, epoch, step, score, " (best)" * best, lines
+            )
+        return score
 
-    def run(self, max_steps: int | None = None) -> None:
-        """Go on from the last checkpoint. `max_steps` stops early without changing the schedule."""
-        total = self.recipe.xe.epochs * self.steps_per_epoch
-        stop = min(total, max_steps or total)
-        if first := self.folder.saved_step:
-            log.info("Resuming after step %d of %d.", first, total)
-            self.folder.restore(self.model, self.optimizer)
-        losses, saved = [], time.monotonic()
-        with progress("Training", stop, first) as advance:
-            for step in range(first, stop):
-                losses.append(self._step(step))
+    def _settle(self, results: list[Tensor], step: int) -> float:
+        """Wait for the steps so far, and return their mean figure. Nothing is saved before it passes here."""
+        weights = torch.nn.utils.get_total_norm([each.detach() for each in self.model.parameters()])
+        loss, figure = np.mean(self.team.gather((torch.stack(results).mean(0) + 0 * weights).tolist()), axis=0)
+        results.clear()
+        if not math.isfinite(loss):
+            raise CapkitError(
+                f"The loss stopped being finite by step {step}. The run keeps its last good state, of step "
+                f"{self.folder.saved_step}. Check the features, or start a run with a lower learning rate."
+            )
+        return float(figure)
+
+    def _run_stage(self, stage: Stage, offset: int, first: int, stop: int, signals: list[int]) -> None:
+        """`offset` steps came before this stage. `first` and `stop` count from its start."""
+        stepper = Stepper(stage.make_objective(), stage.settings, self.team, self.recipe.compile)
+        if first:
+            self.folder.restore(self.model, stepper.optimizer)
+        elif offset:
+            self.folder.restore_best_of_first_stage(self.model)
+        batches = load_ahead(range(first, stop), lambda step: stepper.stage(stage.batches(step)), 8, self.workers)
+        results, saved = [], time.monotonic()
+        with progress(f"Training ({stage.name})", stop, first) as advance:
+            for done, batch in enumerate(batches, first + 1):
+                # Seeding every step leaves no generator state to save.
+                torch.manual_seed(
+                    np.random.SeedSequence([*stage.batches.seed, 2, done, self.team.rank]).generate_state(1)[0]
+                )
+                results.append(stepper(batch, rate := stage.rate(done - 1)))
                 advance(1)
-                pause = (step + 1) % self.steps_per_epoch == 0 or step + 1 == stop
-                if pause:
-                    self._validate(step + 1, float(np.mean(losses)))
-                    losses.clear()
-                if pause or time.monotonic() - saved > _SECONDS_BETWEEN_CHECKPOINTS:
-                    self.folder.save_checkpoint(step + 1, self.model, self.optimizer)
+                step, epoch = offset + done, math.ceil(done / stage.batches.per_epoch)
+                ends_epoch, stopping = (
+                    done % stage.batches.per_epoch == 0,
+                    max(self.team.gather(max(signals, default=0))),
+                )
+                if not (ends_epoch or stopping or done == stop or done % _STEPS_BETWEEN_LOGS == 0):
+                    continue
+                figure = self._settle(results, step)
+                if self.journal:
+                    self.journal.write(
+                        stage.name, step, epoch, None, **{stepper.objective.figure: figure, "rate": rate}
+                    )
+                if ends_epoch or done == stop:
+                    score = self._validate(stage, step, epoch)
+                    # Only epochs' ends compete here, so where a run was paused cannot change the next stage's start.
+                    if ends_epoch and stage is not self.stages[-1] and self.team.leads:
+                        self.folder.first_stage.offer(self.model, score, "fp32")
+                is_due = time.monotonic() - saved > _SECONDS_BETWEEN_CHECKPOINTS
+                if self.team.leads and (ends_epoch or stopping or done == stop or is_due):
+                    self.folder.save_checkpoint(step, self.model, stepper.optimizer)
                     saved = time.monotonic()
+                if stopping:
+                    self.team.gather(None)  # torchrun would kill the leader, still saving, once another had ended
+                    raise StoppedError(f"Stopped and saved at step {step}. The same command resumes.", stopping)
+        self.team.gather(None)
+
+    def run(self, max_steps: int | None = None, validate_first: bool = False) -> None:
+        """Go on from the last checkpoint. `max_steps` stops early without changing the schedule."""
+        total, resumed, offset = (
+            sum(stage.steps for stage in self.stages),
+            self.team.gather(self.folder.saved_step)[0],
+            0,
+        )
+        if resumed >= (stop := min(total, max_steps or total)):
+            log.info("The run has already taken %d of its %d steps.", resumed, total)
+            return
+        if resumed:
+            log.info("Resuming after step %d of %d.", resumed, total)
+        self.journal = Journal(self.folder.path, resumed) if self.team.leads else None
+        with _deferred_signals() as signals, closing(self.journal) if self.journal else nullcontext():
+            if validate_first and not resumed:  # so that training on from a model never ends with a worse one
+                self._validate(self.stages[0], 0, 0)
+            for stage in self.stages:
+                first, last = (min(max(0, step - offset), stage.steps) for step in (resumed, stop))
+                if first < last:
+                    self._run_stage(stage, offset, first, last, signals)
+                offset += stage.steps

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from capkit.config import Architecture, Count, Settings, Share
+from capkit.config import Architecture, Count, Settings, Share, Size
 from capkit.errors import CapkitError
 from capkit.runtime.pipeline import DEFAULT_BEAM, Beam
 
@@ -16,18 +16,30 @@ Whole = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 
 
-class CrossEntropySettings(Settings):
+class StageSettings(Settings):
     epochs: Whole = 19
-    batch: Count = 10  # photos, each with all its captions
+    batch: Count = 10  # photos, each with all its captions, over all processes
     learning_rate: Rate = 1e-4
-    schedule: Literal["paper", "cosine"] = "paper"
-    warmup_steps: Whole = 200  # of the cosine schedule; the paper's warms up over three epochs
+    schedule: Literal["paper", "cosine", "constant"] = "paper"
+    warmup_steps: Whole = 200  # of the cosine schedule
     betas: tuple[Share, Share] = (0.9, 0.98)
     weight_decay: Amount = 0.0
     clip: Amount = 0.0  # the largest norm of the gradient; 0 leaves it alone
-    label_smoothing: Share = 0.0
     # Per source, how many randomly chosen tokens a training batch keeps.
     keep_tokens: dict[str, Count] = msgspec.field(default_factory=dict)
+
+
+class CrossEntropySettings(StageSettings):
+    label_smoothing: Share = 0.0
+
+
+class SelfCriticalSettings(StageSettings):
+    epochs: Whole = 31
+    batch: Count = 20
+    learning_rate: Rate = 5e-6
+    candidates: Literal["beam", "sample"] = "beam"
+    dropout: bool = True  # in the pass that scores the candidates; the search never has it
+    min_references: Count = 1  # photos with fewer captions are left out of this stage
 
 
 class Recipe(Settings):
@@ -36,15 +48,20 @@ class Recipe(Settings):
     model: Architecture = Architecture()
     extractor: Literal["siglip"] = "siglip"  # used when no features are given
     min_word_count: Count = 5
-    xe: CrossEntropySettings = CrossEntropySettings()
+    max_regions: Size = 50  # of other tools' features
+    xe: CrossEntropySettings = msgspec.field(default_factory=CrossEntropySettings)
+    scst: SelfCriticalSettings = msgspec.field(default_factory=SelfCriticalSettings)
     beam: Beam = DEFAULT_BEAM
     seed: Whole = 0
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 where the hardware has it
+    compile: bool = False
     save_precision: Literal["fp32", "fp16"] = "fp32"
 
     def __post_init__(self) -> None:
-        if self.model.mixes_tokens and self.xe.keep_tokens:
-            raise ValueError("lcpm=mixer needs every token, so set xe.keep_tokens={}")
+        if self.model.mixes_tokens and (self.xe.keep_tokens or self.scst.keep_tokens):
+            raise ValueError("lcpm=mixer needs every token, so set xe.keep_tokens={} and scst.keep_tokens={}")
+        if self.scst.epochs and self.beam < 2:
+            raise ValueError("SCST compares a photo's captions with each other, so it needs a beam of at least 2")
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -70,6 +87,16 @@ PRESETS: dict[str, dict[str, Any]] = {
             "clip": 1.0,
             "label_smoothing": 0.1,
             "keep_tokens": {"grid": 24},
+        },
+        "scst": {
+            "epochs": 4,
+            "batch": 25,
+            "learning_rate": 5e-5,
+            "schedule": "cosine",
+            "warmup_steps": 20,
+            "clip": 1.0,
+            "dropout": False,
+            "min_references": 2,
         },
         "save_precision": "fp16",
     },
@@ -106,11 +133,13 @@ def _read_assignment(assignment: str) -> dict[str, Any]:
     return value
 
 
-def make_recipe(preset: str, file: Path | None = None, assignments: Sequence[str] = ()) -> Recipe:
-    """The preset, changed by the file, then by each KEY=VALUE."""
+def make_recipe(
+    preset: str, file: Path | None = None, assignments: Sequence[str] = (), model: Architecture | None = None
+) -> Recipe:
+    """The preset, changed by the file, then by each KEY=VALUE. `model` replaces the preset's."""
     if preset not in PRESETS:
         raise CapkitError(f"There is no preset named {preset!r}. Choose from: {', '.join(PRESETS)}.")
-    settings = PRESETS[preset]
+    settings = PRESETS[preset] | ({"model": msgspec.to_builtins(model)} if model else {})
     for changes in [_read_file(file) if file else {}, *map(_read_assignment, assignments)]:
         settings = _merged(settings, changes)
     try:

@@ -10,7 +10,7 @@ import torch
 from capkit.config import WEIGHTS_FILE, Settings
 from capkit.data.dataset import some_of
 from capkit.errors import CapkitError
-from capkit.files import decode_versioned, write_json
+from capkit.files import decode_versioned, remove, write_json
 from capkit.models.captioner import Captioner
 from capkit.models.storage import read_notes, read_tensors, save_model, write_tensors
 from capkit.training.recipe import Recipe
@@ -19,7 +19,6 @@ RUN_FORMAT = 1
 RECORD_FILE = "run.json"
 CHECKPOINT_FILE = "checkpoint.safetensors"
 FEATURES_FILE = "features.h5"
-LOG_FILE = "log.jsonl"
 
 
 class RunRecord(Settings):
@@ -27,6 +26,7 @@ class RunRecord(Settings):
     recipe: Recipe
     captions: str  # a digest of the train and val photos' names and captions
     features: str  # a digest of the features' kind and extractor
+    start: str | None  # a digest of the weights that it started from
 
 
 def _differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
@@ -45,7 +45,7 @@ class RunFolder:
         file = self.path / RECORD_FILE
         return decode_versioned(file.read_bytes(), RunRecord, RUN_FORMAT, file) if file.is_file() else None
 
-    def refuse_other_contents(self, recipe: Recipe, captions: str) -> None:
+    def refuse_other_contents(self, recipe: Recipe, captions: str, start: str | None) -> None:
         """The folder must be new, or hold this very run."""
         if (record := self._read_record()) is None:
             entries = self.path.iterdir() if self.path.exists() else ()
@@ -55,20 +55,29 @@ class RunFolder:
         changes = list(_differences(msgspec.to_builtins(record.recipe), msgspec.to_builtins(recipe)))
         if record.captions != captions:
             changes.append("its photos or captions were others")
+        if record.start != start:
+            changes.append("its --from was another")
         if changes:
             raise CapkitError(
                 f"{self.path} holds another run: {'; '.join(changes)}. Repeat its command, or choose another --out."
             )
 
     def begin(self, record: RunRecord) -> None:
+        """The caller holds the run's lock."""
+        for draft in self.path.glob("**/.*.draft"):  # left by a process that was killed
+            remove(draft)
         if (stored := self._read_record()) is None:
             write_json(self.path / RECORD_FILE, record)
         elif stored.features != record.features:
             raise CapkitError(f"{self.path} was trained on other features. Give those, or choose another --out.")
 
-    def log(self, **entry: object) -> None:
-        with (self.path / LOG_FILE).open("ab") as file:
-            file.write(msgspec.json.encode(entry) + b"\n")
+    @property
+    def first_stage(self) -> "RunFolder":
+        """The best cross-entropy model, from which SCST starts."""
+        return RunFolder(self.path / "xe")
+
+    def restore_best_of_first_stage(self, model: Captioner) -> None:
+        model.load_state_dict(read_tensors(self.first_stage.path / WEIGHTS_FILE))
 
     @property
     def best_score(self) -> float | None:

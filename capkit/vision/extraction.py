@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -11,27 +12,14 @@ from capkit.data.dataset import Dataset
 from capkit.data.features import Features
 from capkit.data.images import load_pixels
 from capkit.data.prefetch import load_batches
-from capkit.data.store import STORE_FORMAT, FeatureStore, StoreHeader, create_store, write_rows
-from capkit.errors import CapkitError, PhotoError
-from capkit.files import exclusive
+from capkit.data.store import STORE_FORMAT, StoreHeader, filling_store, write_rows
+from capkit.errors import PhotoError
 from capkit.progress import progress
 from capkit.runtime.choice import Request, open_runtime
 from capkit.runtime.pipeline import Pipeline
+from capkit.team import team
 
 log = logging.getLogger(__name__)
-
-
-def _rows_to_extract(path: Path, header: StoreHeader, names: list[str], sizes: list[int]) -> list[int]:
-    """Rows never written, and rows whose photo has since been replaced by one of another size."""
-    store = FeatureStore(path)
-    made_by = store.header.extractor
-    if not made_by or not header.extractor or made_by.identity != header.extractor.identity:
-        raise CapkitError(f"{path} holds another extractor's features. Choose another --out, or delete it.")
-    if store.header.precision != header.precision:
-        raise CapkitError(f"{path} was begun with --precision {store.header.precision}. Use that, or another --out.")
-    if store.names != names:
-        raise CapkitError(f"{path} holds the features of other photos. Choose another --out, or delete it.")
-    return [row for row, stored in enumerate(store.photo_bytes) if not stored or sizes[row] not in (0, stored)]
 
 
 def extract_dataset(
@@ -47,26 +35,23 @@ def extract_dataset(
     photos = sorted(dataset.photos, key=lambda photo: photo.name)
     names, paths = [photo.name for photo in photos], [dataset.path(photo) for photo in photos]
     sizes = [path.stat().st_size if path.is_file() else 0 for path in paths]
-    partial = out.with_name(out.name + ".partial")
-    failures = []
-    with exclusive(out.with_name(f".{out.name}.lock"), out):
-        target = out if out.exists() else partial
-        if not target.exists():
-            create_store(target, header, names)
-        rows = _rows_to_extract(target, header, names, sizes)
+    crew, failures = team(), []
+    with filling_store(out, header, names, sizes) if crew.leads else nullcontext((out, [])) as (target, rows):
+        rows = crew.gather(rows)[0]
+        batches = load_batches(crew.share(rows), lambda row: load_pixels(paths[row], spec.preprocessing), batch)
         with progress("Extracting", len(names), len(names) - len(rows)) as advance:
-            for loaded in load_batches(rows, lambda row: load_pixels(paths[row], spec.preprocessing), batch):
-                good = {}
-                for row, pixels in loaded:
-                    if isinstance(pixels, PhotoError):
-                        log.error("%s", pixels)
-                        failures.append(pixels)
-                    else:
-                        good[row] = pixels
-                if good:
-                    write_rows(target, list(good), extract(np.stack(list(good.values()))), [sizes[row] for row in good])
-                advance(len(loaded))
-        target.replace(out)
+            for _ in range(0, len(rows), batch * crew.size):
+                loaded = next(batches, [])
+                errors = [each for _, each in loaded if isinstance(each, PhotoError)]
+                good = {row: each for row, each in loaded if not isinstance(each, PhotoError)}
+                own = list(good), extract(np.stack(list(good.values()))) if good else {}, errors
+                for written, features, errors in crew.gather(own):  # HDF5 takes one writer
+                    if written and crew.leads:
+                        write_rows(target, written, features, [sizes[row] for row in written])
+                    for error in errors:
+                        log.error("%s", error)
+                    failures += errors
+                    advance(len(written) + len(errors))
     return failures
 
 
@@ -85,7 +70,7 @@ def extract_with(
 
     dataset.path(dataset.photos[0])  # a wrong --images is told before the weights are fetched
     spec = new_extractor(extractor, weights)[0]
-    chosen = open_runtime(Request(Pipeline(spec), None, runtime, device, precision, batch))
+    chosen = open_runtime(Request(Pipeline(spec), None, runtime, team().device(device), precision, batch))
 
     def extract(pixels: np.ndarray) -> Features:
         chosen.extract(pixels)

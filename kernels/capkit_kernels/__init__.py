@@ -1,4 +1,4 @@
 """GPU kernels, each beside its plain PyTorch reference. This package knows tensors only.
 
-Every op is a folder with `reference.py` and `kernel.py`. Only the latter needs Triton.
+Every op is a folder. Only its `kernel.py` needs Triton.
 """

@@ -17,7 +17,7 @@ _TRITON_TYPES = {
     torch.bfloat16: "bf16",
     torch.int64: "i64",
     torch.int32: "i32",
-    torch.bool: "i1",
+    torch.bool: "u1",
 }
 
 
@@ -30,16 +30,26 @@ class Launch:
     warps: int = 4
     stages: int = 3
 
+    def _chaining(self, capability: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The constants and options. From sm90 on, a kernel that takes `chained` is a programmatic dependent launch."""
+        options = {"num_warps": self.warps, "num_stages": self.stages}
+        if "chained" not in self.kernel.arg_names:
+            return self.constants, options
+        chained = capability >= 90
+        return self.constants | {"chained": chained}, options | ({"launch_pdl": True} if chained else {})
+
     def __call__(self) -> None:
-        self.kernel[self.grid](*self.arguments, **self.constants, num_warps=self.warps, num_stages=self.stages)
+        first = self.arguments[0]
+        on_gpu = isinstance(first, torch.Tensor) and first.is_cuda
+        major, minor = torch.cuda.get_device_capability() if on_gpu else (0, 0)
+        constants, options = self._chaining(10 * major + minor)
+        self.kernel[self.grid](*self.arguments, **constants, **options)
 
     def compile(self, capability: int) -> Any:
         """Compile for any values of the integer arguments, and for pointers aligned to 16 bytes."""
+        constants, options = self._chaining(capability)
         types = [f"*{_TRITON_TYPES[a.dtype]}" if isinstance(a, torch.Tensor) else "i32" for a in self.arguments]
-        signature = dict(zip(self.kernel.arg_names, types + ["constexpr"] * len(self.constants), strict=True))
+        signature = dict(zip(self.kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
         aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(types) if kind.startswith("*")}
-        return triton.compile(
-            ASTSource(self.kernel, signature, self.constants, aligned),
-            target=GPUTarget("cuda", capability, 32),
-            options={"num_warps": self.warps, "num_stages": self.stages},
-        )
+        source = ASTSource(self.kernel, signature, constants, aligned)
+        return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)

@@ -2,6 +2,15 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra import cuda
+
+
+@triton.jit
+def await_inputs(chained: tl.constexpr) -> None:
+    """A chained kernel starts before the one ahead of it ends, and may touch only weights until it has called this."""
+    if chained:
+        cuda.gdc_wait()
+        cuda.gdc_launch_dependents()
 
 
 @triton.jit

@@ -15,11 +15,11 @@ class Rewriter:
     """Builds the nodes that replace one node."""
 
     def __init__(self, graph: ir.Graph, old: ir.Node) -> None:
-        self.graph, self.old, self.count = graph, old, 0
+        self.graph, self.old = graph, old
 
     def _name(self) -> str:
-        self.count += 1
-        return f"{self.old.outputs[0].name}.{self.old.op_type}{self.count}"
+        self.graph.meta["rewrites"] = count = self.graph.meta.get("rewrites", 0) + 1
+        return f"{self.old.op_type}.{count}"
 
     def constant(self, array: np.ndarray) -> ir.Value:
         tensor = ir.tensor(np.ascontiguousarray(array).reshape(array.shape), name=self._name())
@@ -60,6 +60,15 @@ def compute_in_float32(model: ir.Model, operators: Collection[str]) -> None:
             build = Rewriter(model.graph, node)
             inputs = [each and build("Cast", each, to=ir.DataType.FLOAT) for each in node.inputs]
             build.finish(build("Cast", build(node.op_type, *inputs, **node.attributes), to=half))
+
+
+def cast_bytes_first(model: ir.Model) -> None:
+    """TensorRT lets a uint8 input feed nothing but a cast, and the exporter reads the batch size from the input."""
+    for value in (each for each in model.graph.inputs if each.dtype == ir.DataType.UINT8):
+        cast = next(node for node in value.consumers() if node.op_type == "Cast")
+        for node in (node for node in value.consumers() if node.op_type == "Shape"):
+            node.replace_input_with(0, cast.outputs[0])
+    model.graph.sort()
 
 
 def unstack_products(model: ir.Model) -> None:

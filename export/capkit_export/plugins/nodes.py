@@ -7,7 +7,7 @@ from capkit_export.plugins import NAMESPACE
 from capkit_kernels.lowering import Lowering
 
 
-def _node(name: str, inputs: tuple[Tensor, ...], like: Tensor, dtype: torch.dtype, **attributes: int) -> Tensor:
+def _node(name: str, inputs: tuple[Tensor, ...], like: Tensor, dtype: torch.dtype, **attributes: list[int]) -> Tensor:
     for_the_parser = {"plugin_namespace": NAMESPACE, "aot": 1}
     return torch.onnx.ops.symbolic(
         f"{NAMESPACE}::{name}", inputs, {**attributes, **for_the_parser}, dtype=dtype, shape=like.shape, version=1
@@ -15,7 +15,7 @@ def _node(name: str, inputs: tuple[Tensor, ...], like: Tensor, dtype: torch.dtyp
 
 
 def _dlgm(attended: Tensor, query: Tensor, weight: Tensor, bias: Tensor, levels: int) -> Tensor:
-    return _node("dlgm", (attended, query, weight, bias), query, torch.float32, levels=levels)
+    return _node("dlgm", (attended, query, weight, bias), query, torch.float32, levels=[levels])
 
 
 def _lcpm(x: Tensor, *weights: Tensor) -> Tensor:

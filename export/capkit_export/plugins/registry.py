@@ -1,5 +1,7 @@
 """Register the plugins with TensorRT, which reads these functions' annotations and argument names."""
 
+import numpy as np
+import numpy.typing as npt
 import tensorrt as trt
 import tensorrt.plugin as trtp
 import torch
@@ -10,6 +12,7 @@ from capkit_export.plugins.ptx import PluginKernel, dlgm_ptx, lcpm_ptx
 _DTYPES = {trt.float16: torch.float16, trt.bfloat16: torch.bfloat16, trt.float32: torch.float32}
 
 Desc = trtp.TensorDesc
+Levels = npt.NDArray[np.int64]  # one element: TensorRT 10 cannot read a plain int with NumPy 2.4
 Compiled = tuple[str, str, trtp.KernelLaunchParams, trtp.SymIntExprs]
 
 
@@ -25,14 +28,16 @@ def register_plugins(capability: int, lazily: bool = False) -> None:
     """`lazily` validates the definitions without touching TensorRT's registry."""
 
     @trtp.register(f"{NAMESPACE}::dlgm", lazy_register=lazily)
-    def dlgm(attended: Desc, query: Desc, weight: Desc, bias: Desc, levels: int) -> Desc:
+    def dlgm(attended: Desc, query: Desc, weight: Desc, bias: Desc, levels: Levels) -> Desc:
         return trtp.from_shape_expr(query.shape_expr, trt.float32)
 
     @trtp.aot_impl(f"{NAMESPACE}::dlgm")
     def compile_dlgm(
-        attended: Desc, query: Desc, weight: Desc, bias: Desc, levels: int, outputs: tuple[Desc], tactic: int
+        attended: Desc, query: Desc, weight: Desc, bias: Desc, levels: Levels, outputs: tuple[Desc], tactic: int
     ) -> Compiled:
-        return _launched(dlgm_ptx(weight.shape[1], _DTYPES[query.dtype], levels, capability), query.shape_expr[0])
+        return _launched(
+            dlgm_ptx(weight.shape[1], _DTYPES[query.dtype], int(levels[0]), capability), query.shape_expr[0]
+        )
 
     @trtp.register(f"{NAMESPACE}::lcpm", lazy_register=lazily)
     def lcpm(

@@ -27,6 +27,14 @@ def _add_stream(
     return add_product(total, query_tile, load_tile(weight + width, column, inner, width, width, 2 * width))
 
 
+@triton.jit
+def join_gates(main: tl.tensor, wide: tl.tensor, local: tl.tensor, query: tl.tensor, levels: tl.constexpr) -> tl.tensor:
+    """From the three projections to h, in float32."""
+    own = query.to(tl.float32)
+    main, wide, local = gelu(main) * own, gelu(wide) * own, gelu(local) * own
+    return ((wide + local) * own + main) * own if levels == 2 else main + wide + local
+
+
 # The order of arguments is TensorRT's: input pointers, int32 scalars, output pointers.
 @triton.jit(do_not_specialize=["rows"])
 def dlgm_kernel(
@@ -54,11 +62,10 @@ def dlgm_kernel(
         main = _add_stream(main, attended, tile, weight, row, column, inner, rows, width)
         wide = _add_stream(wide, attended + stream, tile, weight + gate, row, column, inner, rows, width)
         local = _add_stream(local, attended + 2 * stream, tile, weight + 2 * gate, row, column, inner, rows, width)
-    own = load_tile(query, row, column, rows, width, width).to(tl.float32)
-    main = gelu(main + load_vector(bias, column, width)) * own
-    wide = gelu(wide + load_vector(bias + width, column, width)) * own
-    local = gelu(local + load_vector(bias + 2 * width, column, width)) * own
-    joined = ((wide + local) * own + main) * own if levels == 2 else main + wide + local
+    main += load_vector(bias, column, width)
+    wide += load_vector(bias + width, column, width)
+    local += load_vector(bias + 2 * width, column, width)
+    joined = join_gates(main, wide, local, load_tile(query, row, column, rows, width, width), levels)
     store_tile(out, joined, row, column, rows, width)
 
 

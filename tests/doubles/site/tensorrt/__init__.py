@@ -70,7 +70,7 @@ class NetworkDefinitionCreationFlag(enum.IntEnum):
 
 
 class BuilderFlag(enum.IntEnum):
-    TF32 = 5
+    TF32 = 6
 
 
 class ExecutionContextAllocationStrategy(enum.IntEnum):

@@ -1,0 +1,69 @@
+"""A recipe's stages: what each one trains on, with which objective, at which rates."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from capkit.data.store import FeatureStore
+from capkit.errors import CapkitError
+from capkit.models.captioner import Captioner
+from capkit.team import Team
+from capkit.training.batches import Batches
+from capkit.training.captions import Captions
+from capkit.training.objectives import CrossEntropy, Objective, SelfCritical
+from capkit.training.recipe import Recipe, StageSettings
+from capkit.training.reward import CiderReward
+from capkit.training.schedules import cross_entropy_rate, self_critical_rate
+from capkit.training.stepper import has_bf16
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    settings: StageSettings
+    batches: Batches
+    make_objective: Callable[[], Objective]  # the reward's tables take time, so they wait until they are needed
+    rate: Callable[[int], float]
+
+    @property
+    def steps(self) -> int:
+        return self.settings.epochs * self.batches.per_epoch
+
+
+def self_critical_photos(recipe: Recipe, captions: Captions) -> np.ndarray:
+    photos = np.flatnonzero(np.diff(captions.firsts) >= recipe.scst.min_references)
+    if recipe.scst.epochs and not len(photos):
+        raise CapkitError(
+            f"No training photo has {recipe.scst.min_references} captions. Lower scst.min_references, or set "
+            "scst.epochs=0."
+        )
+    return photos
+
+
+def plan_stages(
+    recipe: Recipe, model: Captioner, store: FeatureStore, rows: np.ndarray, captions: Captions, team: Team
+) -> list[Stage]:
+    xe, scst, device = recipe.xe, recipe.scst, model.positions.device
+    bf16 = recipe.precision == "bf16" or (recipe.precision == "auto" and has_bf16(device))
+    batches = partial(Batches, store, rows, captions, team=team, few_shapes=device.type == "cuda" or recipe.compile)
+    first = batches(np.arange(len(rows)), xe.batch, (recipe.seed, 0), recipe.model.max_length, xe.keep_tokens)
+    second = batches(self_critical_photos(recipe, captions), scst.batch, (recipe.seed, 1), None, scst.keep_tokens)
+    stages = [
+        Stage(
+            "xe",
+            xe,
+            first,
+            lambda: CrossEntropy(model, bf16, xe.label_smoothing),
+            lambda step: cross_entropy_rate(xe, step, first.per_epoch),
+        ),
+        Stage(
+            "scst",
+            scst,
+            second,
+            lambda: SelfCritical(model, bf16, scst, recipe.beam, CiderReward(captions)),
+            lambda step: self_critical_rate(scst, step, second.per_epoch, recipe.model.width),
+        ),
+    ]
+    return [stage for stage in stages if stage.settings.epochs]

@@ -1,0 +1,1 @@
+"""Log-softmax, top-k and the beam update."""
