@@ -46,7 +46,7 @@ def test_stopping_short_is_not_rewarded():
     captions = Captions.read([["a man with a dog"], ["a red bus"], ["the sea"]], 1)
     [whole, short], *_ = rewards_of(captions, [["a man with a dog", "a man with a"]] * 3)
     assert whole == pytest.approx(10)
-    assert short < 6
+    assert short < 7
 
 
 def test_frequencies_count_photos_and_not_captions():

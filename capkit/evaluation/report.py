@@ -45,12 +45,12 @@ def write_report(
         )
 
     ciders = scores.per_photo["CIDEr"]
-    order, shown = ciders.argsort(kind="stable"), min(_SHOWN, len(photos) // 2)
+    order, half = ciders.argsort(kind="stable"), len(photos) // 2
     names = "".join(f"<th>{name}</th>" for name in scores.overall)
     values = "".join(f"<td>{value:.1f}</td>" for value in scores.overall.values())
     parts = [_HEAD, f"<h1>{len(photos)} photos</h1><table><tr>{names}</tr><tr>{values}</tr></table>"]
     parts.append(f"<small>{escape(signature)}</small>")
-    for heading, chosen in (("Best", order[::-1][:shown]), ("Worst", order[:shown])):
+    for heading, chosen in (("Best", order[half:][::-1][:_SHOWN]), ("Worst", order[:half][:_SHOWN])):
         parts += [f"<h2>{heading}</h2><section>", *map(figure, chosen), "</section>"]
     with atomic(path) as draft:
         draft.write_text("\n".join(parts) + "\n</html>\n", encoding="utf-8")

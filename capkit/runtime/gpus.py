@@ -67,3 +67,12 @@ def torch_device(device: str | None) -> str:
         raise UnavailableError(f"{cause}, or pass --device cpu.")
     log.warning("%s. Using the CPU.", cause)
     return "cpu"
+
+
+def has_bf16(device: str) -> bool:
+    """Whether torch's bfloat16 products are fast there."""
+    import torch
+
+    if device == "cpu":
+        return torch.cpu._is_avx512_bf16_supported()
+    return torch.cuda.is_bf16_supported(including_emulation=False)

@@ -48,6 +48,7 @@ class Recipe(Settings):
     model: Architecture = Architecture()
     extractor: Literal["siglip"] = "siglip"  # used when no features are given
     min_word_count: Count = 5
+    pretrained_words: bool = False  # start the embeddings from the extractor's text tower
     max_regions: Size = 50  # of other tools' features
     xe: CrossEntropySettings = msgspec.field(default_factory=CrossEntropySettings)
     scst: SelfCriticalSettings = msgspec.field(default_factory=SelfCriticalSettings)

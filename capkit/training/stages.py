@@ -9,6 +9,7 @@ import numpy as np
 from capkit.data.store import FeatureStore
 from capkit.errors import CapkitError
 from capkit.models.captioner import Captioner
+from capkit.runtime.gpus import has_bf16
 from capkit.team import Team
 from capkit.training.batches import Batches
 from capkit.training.captions import Captions
@@ -16,7 +17,6 @@ from capkit.training.objectives import CrossEntropy, Objective, SelfCritical
 from capkit.training.recipe import Recipe, StageSettings
 from capkit.training.reward import CiderReward
 from capkit.training.schedules import cross_entropy_rate, self_critical_rate
-from capkit.training.stepper import has_bf16
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def plan_stages(
     recipe: Recipe, model: Captioner, store: FeatureStore, rows: np.ndarray, captions: Captions, team: Team
 ) -> list[Stage]:
     xe, scst, device = recipe.xe, recipe.scst, model.positions.device
-    bf16 = recipe.precision == "bf16" or (recipe.precision == "auto" and has_bf16(device))
+    bf16 = recipe.precision == "bf16" or (recipe.precision == "auto" and has_bf16(str(device)))
     batches = partial(Batches, store, rows, captions, team=team, few_shapes=device.type == "cuda" or recipe.compile)
     first = batches(np.arange(len(rows)), xe.batch, (recipe.seed, 0), recipe.model.max_length, xe.keep_tokens)
     second = batches(self_critical_photos(recipe, captions), scst.batch, (recipe.seed, 1), None, scst.keep_tokens)

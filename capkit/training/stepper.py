@@ -16,12 +16,6 @@ from capkit.training.objectives import Objective
 from capkit.training.recipe import StageSettings
 
 
-def has_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
-
-
 @dataclass
 class _Captured:
     graph: torch.cuda.CUDAGraph

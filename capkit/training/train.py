@@ -25,6 +25,7 @@ from capkit.training.loop import Trainer
 from capkit.training.recipe import Recipe
 from capkit.training.run_folder import FEATURES_FILE, RUN_FORMAT, RunFolder, RunRecord
 from capkit.training.stages import plan_stages, self_critical_photos
+from capkit.training.word_vectors import start_from_text_tower
 from capkit.vision.extraction import extract_with
 
 log = logging.getLogger(__name__)
@@ -121,6 +122,8 @@ def train(job: Job) -> float | None:
         model = seeded_model(ModelConfig(MODEL_FORMAT, recipe.model, sources, extractor, vocabulary), recipe.seed)
         if start:
             _take_over(model, start, job.start)
+        elif recipe.pretrained_words and not folder.saved_step:
+            start_from_text_tower(model, job.weights, device)
         if crew.leads:
             folder.begin(RunRecord(RUN_FORMAT, recipe, captions_key, key_of(store.header.identity), start_key))
         log.info(

@@ -1,0 +1,38 @@
+"""Embed words and phrases with a CLIP-style model's text tower."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from capkit.progress import progress
+from capkit.runtime.gpus import has_bf16
+from capkit.vision.hub import checkpoint_folder, load_pretrained
+
+_BATCH = 64
+
+
+def embed_texts(checkpoint: str, texts: Sequence[str], device: str = "cpu") -> np.ndarray:
+    """float32 [texts, width], of unit length, in the space that the checkpoint's image embeddings share."""
+    import tokenizers
+
+    folder = checkpoint_folder(checkpoint, "tokenizer.json")
+    tower = load_pretrained(checkpoint, {"siglip": "SiglipTextModel", "clip": "CLIPTextModelWithProjection"})
+    dtype = torch.bfloat16 if has_bf16(device) else torch.float32
+    tokenizer, length = (
+        tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")),
+        tower.config.max_position_embeddings,
+    )
+    # SigLIP reads its last position, so it needs the full length that it was trained on. Both pad with their end token.
+    tokenizer.enable_truncation(length)
+    tokenizer.no_padding()
+    tokenizer.enable_padding(length=length, pad_id=tokenizer.encode("").ids[-1])
+    parts = []
+    with torch.no_grad(), progress("Embedding text", len(texts)) as advance:
+        tower.to(device, dtype)
+        for start in range(0, len(texts), _BATCH):
+            encoded = tokenizer.encode_batch([text.lower() for text in texts[start : start + _BATCH]])
+            output = tower(input_ids=torch.tensor([each.ids for each in encoded], device=device))
+            parts.append(output.get("text_embeds", output.get("pooler_output")).float().cpu())
+            advance(len(encoded))
+    return torch.nn.functional.normalize(torch.cat(parts)).numpy()
