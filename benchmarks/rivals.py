@@ -24,7 +24,7 @@ from capkit.bench.timing import Result, measure
 from capkit.bench.workload import preset_model
 from capkit.config import ModelConfig
 from capkit.data.prefetch import usable_cores
-from capkit.runtime.gpus import resolve_device
+from capkit.gpus import resolve_device
 
 
 def _compiled(benchmark: Benchmark, device: str, batches: list[int]) -> Iterator[Result]:

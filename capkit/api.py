@@ -3,26 +3,33 @@
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import overload
 
 import numpy as np
 
-from capkit.config import BUNDLED_MODEL, ModelConfig, read_config
-from capkit.data.features import Features, Source, random_features, stack
-from capkit.data.images import PhotoLike, load_pixels
+from capkit.choice import Request, open_runtime
+from capkit.config import BUNDLED_MODEL, WEIGHTS_FILE, ModelConfig, read_config
+from capkit.data.features import Features, Source, padded_to, random_features, stack, take, with_boxes_in_pixels
+from capkit.data.images import PhotoLike, load_pixels, open_photo
 from capkit.data.prefetch import load_batches
 from capkit.data.vocabulary import Vocabulary
-from capkit.decoding.search import Caption, read_captions, run_search
 from capkit.errors import CapkitError, PhotoError
-from capkit.exporting.manifest import Export, is_export
+from capkit.files import file_digest, key_of
 from capkit.runtime.base import Runtime
-from capkit.runtime.choice import Request, open_runtime
+from capkit.runtime.manifest import MANIFEST_FILE, Export, is_export
 from capkit.runtime.pipeline import Pipeline
+from capkit.runtime.search import Caption, read_captions, run_search
 
 Folder = str | os.PathLike[str]
 Subject = PhotoLike | Features
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    label: str
+    box: tuple[float, float, float, float]  # left, top, right and bottom, in the upright photo's pixels
 
 
 def locate(model: Folder | None, beam: int | None = None, weights: str | None = None) -> tuple[ModelConfig, Request]:
@@ -67,21 +74,26 @@ class LoadedModel:
 
     def _fitted(self, features: Features) -> Features:
         """Stored features, padded to the model's number of tokens."""
-        theirs, ours = getattr(features, "extractor", None), self.config.extractor
+        theirs, ours = getattr(features, "extractor", None), self.pipeline.extractor
         if theirs and ours and theirs.identity != ours.identity:
             raise CapkitError(
-                f"These features come from another {theirs.name} extractor than the model was trained on."
+                f"These features come from another {theirs.name} extractor than the model's. Use the photos."
             )
         fitted = {}
         for spec in self.config.sources:
-            tokens, mask = map(np.asarray, features.get(spec.name, ((), ())))
+            given = Source(*features.get(spec.name, ((), ()))).map(np.asarray)
+            tokens, mask = given.tokens, given.mask
             if tokens.shape != (mask.size, spec.width) or mask.ndim != 1 or not 0 < len(mask) <= spec.tokens:
                 raise CapkitError(
                     f"The model needs {spec.name!r} features: up to {spec.tokens} tokens of width {spec.width}, "
                     f"with a mask. It was given {list(tokens.shape)}."
                 )
-            spare = spec.tokens - len(mask)
-            fitted[spec.name] = Source(np.pad(tokens, ((0, spare), (0, 0))), np.pad(mask.astype(bool), (0, spare)))
+            if spec.classes and (given.labels is None or not np.isin(given.labels, range(len(spec.classes))).all()):
+                raise CapkitError(
+                    f"The model needs each of its {spec.name} labelled with one of its {len(spec.classes)} classes."
+                )
+            used = Source(tokens, mask.astype(bool), None, given.labels if spec.classes else None)
+            fitted[spec.name] = padded_to(used, spec.tokens)
         return fitted
 
     def _prepare(self, subject: Subject) -> np.ndarray | Features:
@@ -130,6 +142,33 @@ class LoadedModel:
                 raise result
             captions.append(result)
         return captions if several else captions[0]
+
+    def features(self, photo: PhotoLike) -> Features:
+        """The extractor's output for one photo, as a batch of one. Boxes are shares of the photo's sides."""
+        spec = self.pipeline.require_extractor()
+        pixels = load_pixels(photo, spec.preprocessing)
+        with self._turn:
+            self.runtime.extract(pixels[None])
+            return self.runtime.read_features(spec.sources)
+
+    def regions(self, photo: PhotoLike) -> list[Region]:
+        """What the model's detector finds, most confident first. A model without one finds nothing."""
+        image = open_photo(photo)
+        found = take(with_boxes_in_pixels(self.features(image), [image.size]), 0)
+        return [
+            Region(spec.classes[label], tuple(box.tolist()))
+            for spec in self.pipeline.require_extractor().sources
+            if spec.boxes
+            for is_real, box, label in zip(*found[spec.name][1:], strict=True)
+            if is_real
+        ]
+
+    @property
+    def key(self) -> str:
+        """Changes with anything that changes the captions."""
+        folder = self.pipeline.require_model()
+        weights = file_digest(folder / (MANIFEST_FILE if is_export(folder) else WEIGHTS_FILE))
+        return key_of(weights, self.pipeline.beam, self.runtime.precision)
 
     def warm_up(self, batches: Sequence[int] = (1,)) -> "LoadedModel":
         """Load, compile and capture for these batch sizes now, so that the first real call is as fast as the rest."""

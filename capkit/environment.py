@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
+from capkit.choice import Request, open_runtime
 from capkit.config import BUNDLED_MODEL
 from capkit.errors import CapkitError, UnavailableError
 from capkit.exporting.engines import plan_engines
 from capkit.machine import versions
 from capkit.metrics import java
-from capkit.runtime.choice import Request, open_runtime
 from capkit.runtime.onnx import REINSTALL
 from capkit.runtime.pipeline import Pipeline
 

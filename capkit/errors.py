@@ -1,5 +1,7 @@
 """The errors that users are expected to meet."""
 
+from collections.abc import Iterable, Sequence
+
 
 class CapkitError(Exception):
     """A failure whose message names the cause and the fix. The command line prints it without a traceback."""
@@ -28,3 +30,15 @@ class StoppedError(CapkitError):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.exit_status = 128 + signal_number
+
+
+def some_of(names: Iterable[object], most: int = 5, separator: str = ", ") -> str:
+    listed = [str(name) for name in names]
+    return separator.join(listed[:most]) + (f"{separator}and {len(listed) - most} more" if len(listed) > most else "")
+
+
+def report_together(problems: Sequence[str]) -> None:
+    """So that a user fixes a file once, and not a line at a time."""
+    if problems:
+        heading = f"{len(problems)} problems:\n  " if len(problems) > 1 else ""
+        raise CapkitError(heading + some_of(problems, 20, "\n  "))

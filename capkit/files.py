@@ -92,6 +92,11 @@ def is_marked(key: str) -> bool:
     return (cache_folder() / "marks" / key).exists()
 
 
+def require_inside(file: Path, folder: Path) -> None:
+    if not file.resolve().is_relative_to(folder.resolve()):
+        raise CapkitError(f"{file} is a link to outside its folder, which capkit does not follow. Copy it there.")
+
+
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -9,7 +9,7 @@ from typing import Any
 
 from capkit import __version__
 from capkit.data.prefetch import usable_cores
-from capkit.runtime.gpus import gpus
+from capkit.gpus import gpus
 
 _PACKAGES = (
     *("torch", "triton", "transformers", "onnxruntime", "onnxruntime-gpu"),

@@ -15,7 +15,7 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 @contextmanager
-def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yield a function that counts finished work."""
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -30,6 +30,9 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], 
             bar.advance(task, count)
             if not console.is_terminal and (now := time.monotonic()) - last_line > _SECONDS_BETWEEN_LINES:
                 last_line, completed = now, bar.tasks[0].completed
+                if total is None:
+                    log.info("%s: %d", label, completed)
+                    return
                 left = timedelta(seconds=round((now - started) * (total - completed) / max(1, completed - done)))
                 log.info("%s: %d of %d, %s left", label, completed, total, left)
 

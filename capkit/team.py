@@ -7,7 +7,7 @@ from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
-from capkit.runtime.gpus import gpus
+from capkit.gpus import gpus
 
 Value = TypeVar("Value")
 

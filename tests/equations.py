@@ -35,16 +35,16 @@ class Equations:
     def third(self, index):
         return slice(index * self.a.width, (index + 1) * self.a.width)
 
-    def attend(self, q, k, v, causal=False):
+    def attend(self, q, k, v, causal=False, in_decoder=True):
         heads = []
-        for head in np.split(np.arange(self.a.width), self.a.heads):
+        for head in np.split(np.arange(self.a.width), (in_decoder and self.a.decoder_heads) or self.a.heads):
             scores = q[:, head] @ k[:, head].T / math.sqrt(len(head))
             heads.append(softmax(np.where(np.tri(*scores.shape), scores, -np.inf) if causal else scores) @ v[:, head])
         return np.hstack(heads)
 
     def self_attention(self, name, x, causal=False):
         q, k, v = (self.fc(f"{name}.query_key_value", x, self.third(index)) for index in range(3))
-        return self.ln(f"{name}.norm", x + self.fc(f"{name}.out", self.attend(q, k, v, causal)))
+        return self.ln(f"{name}.norm", x + self.fc(f"{name}.out", self.attend(q, k, v, causal, in_decoder=causal)))
 
     def block(self, name, x):
         return self.ln(f"{name}.norm", x + self.fc(f"{name}.down", np.maximum(self.fc(f"{name}.up", x), 0)))
@@ -57,8 +57,10 @@ class Equations:
         within = self.ln(f"{name}.channel_norm", v)
         return v + self.fc(f"{name}.channel_mlp.2", gelu(self.fc(f"{name}.channel_mlp.0", within)))
 
-    def encoder_layer(self, name, v):
+    def encoder_layer(self, name, v, labels):
         whole = self.self_attention(f"{name}.attention", v)
+        if self.a.semantics:
+            whole = self.fc(f"{name}.semantics", np.hstack([whole, labels]))
         if self.a.encoder == "plain":
             return self.block(f"{name}.block", whole), whole, whole
         local = self.ln(f"{name}.local_norm", v + self.lcpm(f"{name}.lcpm", v))
@@ -70,13 +72,16 @@ class Equations:
 
     def encode(self, features):
         """Padding is not masked here: it is left out."""
-        parts = []
+        parts, labels = [], []
         for index, source in enumerate(self.config.sources):
             name, (tokens, mask) = f"encoder.projections.{index}", features[source.name][:2]
             parts.append(self.ln(f"{name}.2", np.maximum(self.fc(f"{name}.0", tokens[mask]), 0)))
+            if self.a.semantics:
+                table, ids = self.w["encoder.label_vectors"], features[source.name].labels
+                labels += list(table[ids[mask]] if source.classes else np.zeros((mask.sum(), table.shape[1])))
         v = np.vstack(parts)
         for index in range(self.a.encoder_layers):
-            v, whole, local = self.encoder_layer(f"encoder.layers.{index}", v)
+            v, whole, local = self.encoder_layer(f"encoder.layers.{index}", v, labels)
         if self.a.decoder == "plain":
             return [v]
         return [v, self.block("encoder.side_blocks.0", whole), self.block("encoder.side_blocks.1", local)]

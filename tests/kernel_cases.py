@@ -40,7 +40,7 @@ def launches(dtype, width):
     for decoder, batch in (("dmgd", 1), ("dmgd", 16), ("plain", 1)):
         model = tiny_model(10_201, sources, decoder=decoder, **sizes).lower(triton_lowering()).to("meta", dtype)
         stages = with_fused_step(captioner_stages(model, 5).__getitem__)
-        tokens, mask = as_tensors(random_features(sources, batch), "meta")["grid"]
+        tokens, mask = as_tensors(random_features(sources, batch), "meta")["grid"][:2]
         with mock.patch.object(Launch, "__call__", lambda launch: found.append(launch)):
             stages("step")(stages("encoder")({"grid_tokens": tokens, "grid_mask": mask}))
     return {(each.kernel.__name__, str(each.constants)): each for each in found}.values()

@@ -1,5 +1,6 @@
 """Small models, a toy data set, and a way to run the command line."""
 
+import importlib.util
 import json
 from pathlib import Path
 
@@ -8,20 +9,20 @@ import pytest
 import torch
 from PIL import Image, ImageDraw
 
-from capkit.config import MODEL_FORMAT, Architecture, ModelConfig, SourceSpec
-from capkit.data.features import Source
+from capkit.config import MODEL_FORMAT, Architecture, LabelVectors, ModelConfig, SourceSpec
 from capkit.data.vocabulary import SPECIAL_TOKENS, Vocabulary
-from capkit.decoding.search import read_captions, run_search
 from capkit.models.storage import seeded_model
 from capkit.runtime.eager import TorchRuntime
 from capkit.runtime.modules import captioner_stages
+from capkit.runtime.search import read_captions, run_search
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "data"
 CAT = ROOT / "examples" / "cat.jpg"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the real data beside the checkout")
+needs_rtx = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="needs the trt-rtx extra")
 
-SOURCES = (SourceSpec("pooled", 1, 12), SourceSpec("regions", 6, 10, varying=True))
+SOURCES = (SourceSpec("pooled", 1, 12), SourceSpec("regions", 6, 10, varying=True, classes=tuple("abc")))
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220), "yellow": (230, 230, 30)}
 TINY = {"width": 32, "heads": 2, "encoder_layers": 1, "decoder_layers": 1, "feed_forward": 48, "max_length": 7}
 TINY_SETTINGS = [
@@ -31,22 +32,24 @@ TINY_SETTINGS = [
 ]
 
 
-def tiny_model(words=23, sources=SOURCES, seed=0, **switches):
+def tiny_model(words=23, sources=SOURCES, seed=0, bank=(), **switches):
     """Random weights, with norms and biases moved off their defaults so that mixing two up shows."""
     architecture = Architecture(**TINY | {"encoder_layers": 2, "decoder_layers": 2} | switches)
     vocabulary = (*SPECIAL_TOKENS, *(f"w{index}" for index in range(4, words)))
-    model = seeded_model(ModelConfig(MODEL_FORMAT, architecture, sources, None, vocabulary), seed)
+    sources = tuple(source.as_input(architecture.semantics) for source in sources)
+    labels = LabelVectors("random", 5) if architecture.semantics else None
+    model = seeded_model(ModelConfig(MODEL_FORMAT, architecture, sources, None, vocabulary, labels, bank), seed)
     noise = torch.Generator().manual_seed(seed)
     for name, parameter in model.requires_grad_(False).named_parameters():
         if "norm" in name or "bias" in name:
             parameter += 0.1 * torch.randn(parameter.shape, generator=noise)
+    if labels:
+        model.encoder.label_vectors[:-1].normal_(generator=noise)
     return model.eval()
 
 
 def as_tensors(features, device="cpu"):
-    return {
-        name: Source(*(torch.as_tensor(each, device=device) for each in source)) for name, source in features.items()
-    }
+    return {name: source.map(lambda part: torch.as_tensor(part, device=device)) for name, source in features.items()}
 
 
 def eager(model, beam, max_batch=16):

@@ -11,7 +11,7 @@ from tests.support import CAT, SHARED, needs_shared
 
 
 def test_it_loads_and_fits_its_budget():
-    assert load_model(BUNDLED_MODEL).config.extractor.checkpoint == "google/siglip-base-patch16-224"
+    assert load_model(BUNDLED_MODEL).config.extractor.parts[0].checkpoint == "google/siglip-base-patch16-224"
     assert sum(file.stat().st_size for file in BUNDLED_MODEL.iterdir()) <= 20e6
 
 

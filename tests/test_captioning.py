@@ -12,7 +12,7 @@ from PIL import Image
 
 import capkit
 from capkit.data.store import FeatureStore
-from capkit.runtime.gpus import gpus
+from capkit.gpus import gpus
 from tests.support import CAT, ROOT, write_tiny_siglip
 
 without_gpu = pytest.mark.skipif(bool(gpus()), reason="needs a machine with no GPU")

@@ -1,4 +1,3 @@
-import importlib.util
 import shutil
 import subprocess
 import sys
@@ -12,13 +11,11 @@ import capkit
 from capkit.data.features import random_features, take
 from capkit.errors import DisagreementError
 from capkit.exporting.cache import captioner_key
-from capkit.exporting.manifest import Export
 from capkit.exporting.reference import check_runtime, record_captioner
 from capkit.models.storage import save_model
+from capkit.runtime.manifest import Export
 from capkit.runtime.pipeline import Pipeline
-from tests.support import CAT, ROOT, SOURCES, eager, search, tiny_model
-
-needs_rtx = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="needs the trt-rtx extra")
+from tests.support import CAT, ROOT, SOURCES, eager, needs_rtx, search, tiny_model
 
 
 def test_graphs_are_valid_onnx_with_a_free_batch_and_no_local_paths(toy_export):
@@ -37,7 +34,11 @@ def test_graphs_are_valid_onnx_with_a_free_batch_and_no_local_paths(toy_export):
     [
         ({}, "fp32"),
         pytest.param({}, "bf16", marks=pytest.mark.slow),
-        pytest.param({"encoder": "plain", "decoder": "plain"}, "fp32", marks=pytest.mark.slow),
+        pytest.param(
+            {"encoder": "plain", "decoder": "plain", "semantics": True, "decoder_heads": 4},
+            "fp32",
+            marks=pytest.mark.slow,
+        ),
         pytest.param({"dlgm_levels": 0, "lgfm": False}, "fp16", marks=pytest.mark.slow),
     ],
     ids=str,

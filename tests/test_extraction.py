@@ -8,7 +8,7 @@ import transformers
 from capkit.data.dataset import read_dataset
 from capkit.data.images import load_pixels
 from capkit.data.store import FeatureStore
-from capkit.vision.extraction import extract_dataset
+from capkit.extraction import extract_dataset
 from capkit.vision.weights import new_extractor
 from tests.support import CAT, write_tiny_siglip
 

@@ -7,7 +7,7 @@ pytest.importorskip("triton")
 
 from capkit.data.features import random_features
 from capkit.data.vocabulary import END, PAD
-from capkit.decoding.search import IMPOSSIBLE
+from capkit.decoding import IMPOSSIBLE
 from capkit.decoding.step import Beams, BeamSelection
 from capkit.exporting.reference import check_runtime, record_captioner
 from capkit.runtime.fused import FusedRuntime, with_fused_step

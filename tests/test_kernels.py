@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from capkit.runtime.gpus import gpus
+from capkit.gpus import gpus
 from capkit_kernels.lowering import REFERENCE, triton_lowering
 from tests.kernel_cases import dlgm_inputs, lcpm_inputs
 from tests.support import ROOT

@@ -23,6 +23,7 @@ SWITCHES = [
     {"encoder": "plain"},
     {"decoder": "plain"},
     {"encoder": "plain", "decoder": "plain"},
+    {"encoder": "plain", "decoder": "plain", "semantics": True, "decoder_heads": 4},
     {"positions": "learned", "tied_embeddings": True},
 ]
 

@@ -222,3 +222,12 @@ def test_an_ensemble_averages_probabilities(tmp_path):
     assert caption.log_prob == pytest.approx(mean.gather(-1, tokens[..., None]).log().sum().item(), abs=1e-4)
     with pytest.raises(capkit.CapkitError, match="same vocabulary"):
         capkit.load([tmp_path / "0", tmp_path / "2"])
+
+
+def test_word_categories_in_generated_and_reference_captions(score, tmp_path):
+    lines = ["%", "1\tsocial", "2\tanimal\t", "%", "man\t1", "", "Dog*\t2\t1", "café\t1"]
+    (tmp_path / "my.dic").write_text("\n".join(lines), encoding="utf-8-sig", newline="\r\n")
+    found = json.loads(score("--no-meteor", "--lexicon", tmp_path / "my.dic").succeeded())["word_categories"]
+    assert found["generated"] == pytest.approx({"social": 100 * 2 / 13, "animal": 100 / 13})
+    assert found["reference"] == pytest.approx({"social": 100 * 3 / 19, "animal": 100 * 2 / 19})
+    score("--lexicon", tmp_path / "r.json").refused("not a LIWC")

@@ -12,7 +12,7 @@ from capkit.data.prefetch import load_ahead
 from capkit.data.store import FeatureStore
 from capkit.data.vocabulary import END, PAD, UNKNOWN
 from capkit.models.storage import read_notes
-from capkit.training.batches import Batch, Batches, drop_tokens
+from capkit.training.batches import Batch, Batches, Examples, drop_tokens
 from capkit.training.captions import Captions
 from capkit.training.objectives import CrossEntropy
 from capkit.training.recipe import make_recipe
@@ -130,7 +130,7 @@ def test_dropping_tokens_keeps_real_ones_first():
 @pytest.mark.parametrize("workers", ["threads", "fork", "spawn"])
 def test_batches_are_the_same_however_they_are_loaded(toy_store, workers):
     captions, rows = Captions.read([["a b", "c"]] * 30, 1), np.arange(30)
-    batches = Batches(FeatureStore(toy_store), rows, captions, rows, 8, (0,), 5, {"grid": 4})
+    batches = Batches(Examples(FeatureStore(toy_store), rows, captions), rows, 8, (0,), 5, {"grid": 4})
     expected = list(load_ahead(range(9), batches, 4, workers=0))
     if workers == "threads":
         found = list(load_ahead(range(9), batches, 4, workers=2))

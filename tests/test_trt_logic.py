@@ -10,10 +10,10 @@ import pytest
 import capkit
 from capkit.data.features import random_features, take
 from capkit.errors import UnavailableError
-from capkit.exporting.manifest import Export
 from capkit.files import cache_folder
+from capkit.gpus import Gpu, gpus
 from capkit.models.storage import save_model
-from capkit.runtime.gpus import Gpu, gpus
+from capkit.runtime.manifest import Export
 from capkit_export.tensorrt_api import open_tensorrt
 from tests.doubles import cuda_runtime
 from tests.support import ROOT, SOURCES, eager, search, tiny_model
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(bool(gpus()), reason="tests/gpu runs the real th
 
 
 def pretend_gpu(name="test double", capability=80):
-    return mock.patch("capkit.runtime.gpus._ask_driver", return_value=(Gpu(name, capability),))
+    return mock.patch("capkit.gpus._ask_driver", return_value=(Gpu(name, capability),))
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -11,16 +11,16 @@ import numpy as np
 
 from capkit.api import LoadedModel
 from capkit.bench.timing import Result, measure
+from capkit.choice import RUNTIMES, Request, open_runtime
 from capkit.config import ModelConfig
 from capkit.data.features import random_features
 from capkit.data.images import load_pixels
 from capkit.data.vocabulary import Vocabulary
-from capkit.decoding.search import read_captions, run_search
 from capkit.errors import CapkitError, DisagreementError, UnavailableError
 from capkit.exporting.reference import Reference, check_runtime, read_reference, record_captioner
+from capkit.gpus import resolve_device
 from capkit.runtime.base import Runtime
-from capkit.runtime.choice import RUNTIMES, Request, open_runtime
-from capkit.runtime.gpus import resolve_device
+from capkit.runtime.search import read_captions, run_search
 
 log = logging.getLogger(__name__)
 
@@ -107,6 +107,8 @@ class Benchmark:
             error = check_runtime(runtime, self._reference, None, self.config, [batch]).log_prob_error
             for result in results:
                 result.log_prob_error = error if result.stage == "captioner" else None
+                if len(results) > 1 and result is not results[-1]:
+                    result.share_of_total = round(result.p50_ms / sum(each.p50_ms for each in results[:-1]), 3)
                 yield result
 
     def run(self, runtimes: Sequence[str], precisions: Sequence[str], batches: Sequence[int]) -> list[Result]:

@@ -20,6 +20,7 @@ class Result(msgspec.Struct, omit_defaults=True):
     per_second: float  # photos, at the median
     runs: int
     first_call_ms: float  # with any compiling and capturing
+    share_of_total: float | None = None  # with a detector, the share of `vision` is the detector's
     log_prob_error: float | None = None  # against torch in float32, teacher-forced
 
 

@@ -19,6 +19,7 @@ from capkit.data.store import STORE_FORMAT, FeatureStore, StoreHeader, create_st
 from capkit.data.vocabulary import SPECIAL_TOKENS
 from capkit.models.storage import seeded_model
 from capkit.team import Team
+from capkit.training.batches import Examples
 from capkit.training.captions import Captions
 from capkit.training.objectives import SelfCritical
 from capkit.training.recipe import Recipe
@@ -89,7 +90,9 @@ def time_training(recipe: Recipe, config: ModelConfig, device: str, seconds: flo
         create_store(path, StoreHeader(STORE_FORMAT, config.sources, None, "fp32"), list(map(str, rows)))
         write_rows(path, list(rows), random_features(config.sources, len(rows)), [1] * len(rows))
         model = seeded_model(config).to(device)
-        for stage in plan_stages(recipe, model, FeatureStore(path), np.resize(rows, photos), captions, Team()):
+        for stage in plan_stages(
+            recipe, model, Examples(FeatureStore(path), np.resize(rows, photos), captions), Team()
+        ):
             stepper = Stepper(stage.make_objective(), stage.settings, Team(), recipe.compile)
             results.append(result := _time_stage(stage, stepper, device, seconds))
             hours += stage.settings.epochs * math.ceil(COCO_PHOTOS / result.batch) * result.p50_ms / 3.6e6

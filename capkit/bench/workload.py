@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from capkit.config import MODEL_FORMAT, WEIGHTS_FILE, ModelConfig, SourceSpec
+from capkit.config import MODEL_FORMAT, WEIGHTS_FILE, LabelVectors, ModelConfig, SourceSpec
 from capkit.data.vocabulary import SPECIAL_TOKENS
 from capkit.files import atomic, cache_entry, key_of, remove
 from capkit.models.storage import save_model, seeded_model
@@ -10,11 +10,14 @@ from capkit.training.recipe import make_recipe
 
 WORDS = 10_201
 GRID = SourceSpec("grid", 49, 2048)
+LABELLED = SourceSpec("regions", 49, 2048, classes=tuple(f"class {index}" for index in range(91)))
 
 
 def preset_config(preset: str) -> ModelConfig:
     vocabulary = (*SPECIAL_TOKENS, *(f"w{index}" for index in range(len(SPECIAL_TOKENS), WORDS)))
-    return ModelConfig(MODEL_FORMAT, make_recipe(preset).model, (GRID,), None, vocabulary)
+    if not (architecture := make_recipe(preset).model).semantics:
+        return ModelConfig(MODEL_FORMAT, architecture, (GRID,), None, vocabulary)
+    return ModelConfig(MODEL_FORMAT, architecture, (LABELLED,), None, vocabulary, LabelVectors("zeros", 300))
 
 
 def preset_model(preset: str) -> Path:

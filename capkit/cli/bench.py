@@ -40,8 +40,8 @@ def _benchmark(
     from capkit.config import SAMPLE_PHOTO
     from capkit.data.images import photos_under
 
-    if chart and (chart.exists() or chart.suffix.lower() not in (".png", ".svg", ".pdf")):
-        raise CapkitError(f"--chart takes a new file that ends in .png, .svg or .pdf, not {chart}.")
+    options.refuse_existing(None, chart)
+    options.require_picture_name(chart)
     if preset and (model or images):
         raise CapkitError("--preset times random weights on random features. Leave out --model and --images.")
     if preset:
@@ -117,7 +117,7 @@ def train(
     from capkit.bench.training import COCO_PHOTOS, time_training
     from capkit.bench.workload import preset_config
     from capkit.config import read_config
-    from capkit.runtime.gpus import torch_device
+    from capkit.gpus import torch_device
     from capkit.training.recipe import make_recipe
 
     changes = [f"precision={precision}"] * bool(precision) + [f"xe.batch={batch}", f"scst.batch={batch}"] * bool(batch)

@@ -1,19 +1,65 @@
 """`capkit caption`."""
 
+import itertools
 import logging
 import sys
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from capkit.cli import options
+from capkit.errors import CapkitError, PhotoError
+
+if TYPE_CHECKING:
+    from capkit.api import LoadedModel
+    from capkit.data.inputs import Inputs
+    from capkit.data.results import Result
 
 log = logging.getLogger(__name__)
 
 
+def _results(model: "LoadedModel", inputs: "Inputs", done: Collection[object] = ()) -> Iterator["Result"]:
+    from capkit.data.results import Result
+
+    pictures, ahead = itertools.tee(each for each in inputs if (each.name, each.start) not in done)
+    for outcome, picture in zip(model.stream(each.content for each in ahead), pictures, strict=True):
+        if isinstance(outcome, PhotoError):
+            inputs.fail(outcome)
+        else:
+            yield Result(picture.name, outcome.text, round(outcome.log_prob, 4), picture.start, picture.end)
+
+
+def _to_file(model: "LoadedModel", inputs: "Inputs", out: Path, kind: str, named: bool) -> int:
+    from capkit.data.results import PartialResults, result_writer
+    from capkit.files import atomic, key_of
+    from capkit.progress import progress
+
+    partial, wanted, count = PartialResults(out, key_of(model.key, inputs.fps)), set(inputs.names), 0
+    with partial.appending() as append:
+        if done := {(each.image, each.start) for each in partial}:
+            log.info("Resuming after %d captions.", len(done))
+        with progress("Captioning", None if inputs.has_videos else len(inputs.names), len(done)) as advance:
+            for result in _results(model, inputs, done):
+                append(result)
+                advance(1)
+        with (
+            atomic(out) as draft,
+            draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+            result_writer(file, kind, named, inputs.has_videos) as write,
+        ):
+            for result in (each for each in partial if each.image in wanted):
+                write(result)
+                count += 1
+        partial.path.unlink()
+    return count
+
+
 def caption(
-    paths: Annotated[list[Path], typer.Argument(help="Photos, or folders of them.", show_default=False)],
+    paths: Annotated[
+        list[str], typer.Argument(help="Photos, videos or folders; - is standard input.", show_default=False)
+    ],
     model: options.Model = None,
     runtime: options.Runtime = "auto",
     device: options.Device = None,
@@ -22,37 +68,44 @@ def caption(
     batch: options.Batch = None,
     weights: options.Weights = None,
     trust_engines: options.TrustEngines = False,
-    output_format: Annotated[Literal["text", "jsonl", "csv", "coco"], typer.Option("--format")] = "text",
+    kind: Annotated[
+        Literal["text", "jsonl", "csv", "coco", "vtt"] | None,
+        typer.Option("--format", help="By default text, or what the name of --out suggests."),
+    ] = None,
+    fps: Annotated[
+        float | None, typer.Option(min=1e-4, max=1000, help="Captions a second of video. By default 1.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="Write to this file. Run again, an interrupted job resumes.")] = None,
+    attention: Annotated[Path | None, typer.Option(help="Draw where the model looked, for one photo.")] = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
-    """Caption photos."""
+    """Caption photos and videos."""
     from capkit.api import load
-    from capkit.data.images import photos_under
+    from capkit.data.inputs import Inputs
     from capkit.data.results import result_writer
-    from capkit.errors import PhotoError
 
-    loaded = load(
-        model,
-        runtime,
-        device=device,
-        precision=precision,
-        beam=beam,
-        batch=batch,
-        weights=weights,
-        trust_engines=trust_engines,
+    suggested = {".jsonl": "jsonl", ".csv": "csv", ".json": "coco", ".vtt": "vtt"}.get(
+        out.suffix.lower() if out else ""
     )
-    photos, failed, done = [], 0, 0
-    for path in paths:
-        found = photos_under(path) if path.is_dir() else [path]
-        if not found:
-            log.error("%s holds no photos.", path)
-            failed += 1
-        photos += found
-    with result_writer(sys.stdout, output_format, named=photos != paths[:1] or len(paths) > 1) as write:
-        for photo, result in zip(photos, loaded.stream(photos), strict=True):
-            if isinstance(result, PhotoError):
-                log.error("%s", result)
-                failed += 1
-            else:
-                write(str(photo), result)
-                done += 1
-    raise options.exit_for(failed, done)
+    inputs, form = Inputs(paths, fps), kind or suggested or "text"
+    is_one = len(paths) == 1 and inputs.names == paths
+    if (form == "vtt" and not (is_one and inputs.has_videos)) or (form == "coco" and inputs.has_videos):
+        raise CapkitError("The vtt format is for one video, and the coco format for photos.")
+    if attention and (inputs.has_videos or not is_one or paths == ["-"]):
+        raise CapkitError("--attention draws one photo, given by its file's name.")
+    options.refuse_existing(overwrite, out, attention)
+    options.require_picture_name(attention)
+    chosen = {"device": device, "precision": precision, "weights": weights}
+    loaded = load(model, runtime, beam=beam, batch=batch, trust_engines=trust_engines, **chosen)
+    if attention:
+        from capkit.pictures import draw_photo
+
+        draw_photo(loaded, Path(paths[0]), attention)
+    if out:
+        raise options.exit_for(_to_file(loaded, inputs, out, form, not is_one), inputs.failures)
+    done = 0
+    with result_writer(sys.stdout, form, not is_one, inputs.has_videos) as write:
+        for result in _results(loaded, inputs):
+            write(result)
+            done += 1
+    raise options.exit_for(done, inputs.failures)

@@ -43,6 +43,10 @@ def evaluate(
     trust_engines: options.TrustEngines = False,
     meteor: Annotated[bool, typer.Option(help="METEOR needs Java, and takes some seconds to start.")] = True,
     spice: Annotated[bool, typer.Option("--spice", help="Add SPICE, which needs Java 8 to 14 and a download.")] = False,
+    lexicon: Annotated[
+        Path | None, typer.Option(help="A LIWC .dic file: report each category's share of words.")
+    ] = None,
+    fps: options.Fps = 1.0,
     save_results: Annotated[Path | None, typer.Option(help="Write the captions as a COCO results file.")] = None,
     submission: Annotated[Path | None, typer.Option(help="Add the captions to this zip for COCO's server.")] = None,
     per_image: Annotated[Path | None, typer.Option(help="Write each photo's scores, as JSON lines.")] = None,
@@ -55,18 +59,21 @@ def evaluate(
 
     from capkit import __version__
     from capkit.api import load
-    from capkit.data.dataset import read_dataset, some_of
+    from capkit.data.dataset import read_dataset
+    from capkit.errors import some_of
     from capkit.evaluation import outputs
     from capkit.evaluation.captions import from_model, from_results, photos_of
     from capkit.evaluation.report import write_report
     from capkit.evaluation.summary import Summary
+    from capkit.metrics.lexicon import Lexicon
     from capkit.metrics.scores import require_enough_photos, score, signature
     from capkit.team import team
 
     if results and (model or features):
         raise CapkitError("--results already has the captions. Leave out --model and --features.")
     options.refuse_existing(overwrite, save_results, per_image, report)
-    found, split = read_dataset(dataset, images), "all" if submission else split
+    found, split = read_dataset(dataset, images, fps), "all" if submission else split
+    categories = Lexicon(lexicon) if lexicon else None
     entry = submission and outputs.submission_entry(submission, found.caption_file, overwrite)
     photos, captions = from_results(found, results, split) if results else (photos_of(found, split or "test"), [])
     bare = [photo.name for photo in photos if not photo.captions]
@@ -100,9 +107,12 @@ def evaluate(
     scores = score(captions, [photo.captions for photo in photos], in_java)
     failed, scores.skipped = len(scores.skipped), skipped | scores.skipped
     summary = Summary.of(scores, captions, signature(photos=len(photos), **settings, capkit=__version__))
+    if categories:
+        references = (text for photo in photos for text in photo.captions)
+        summary.word_categories = {"generated": categories.shares(captions), "reference": categories.shares(references)}
     print(msgspec.json.encode(summary).decode() if as_json else summary)
     if per_image:
         outputs.write_per_photo(per_image, photos, captions, scores)
     if report:
         write_report(report, found, photos, captions, scores, summary.signature)
-    raise options.exit_for(failed, len(scores.overall))
+    raise options.exit_for(len(scores.overall), failed)

@@ -11,23 +11,33 @@ from capkit.cli import options
 def extract(
     dataset: options.DatasetArgument,
     out: Annotated[Path, typer.Option(help="The feature store to write, such as features.h5.")],
-    extractor: Annotated[str, typer.Option(help="The extractor's name.")] = "siglip",
+    extractor: Annotated[
+        str, typer.Option(help="siglip, clip, resnet, detr, faster-rcnn or context; join several with +.")
+    ] = "siglip",
     images: options.Images = None,
     weights: options.Weights = None,
     runtime: options.Runtime = "auto",
     device: options.Device = None,
     precision: options.Precision = None,
     batch: options.Batch = None,
+    settings: options.Settings = None,
+    fps: options.Fps = 1.0,
 ) -> None:
     """Write a data set's features to a store. Run again, it resumes."""
     from capkit.data.dataset import read_dataset
+    from capkit.extraction import extract_with
     from capkit.team import team
-    from capkit.vision.extraction import extract_with
+    from capkit.training.recipe import make_recipe
 
-    photos = read_dataset(dataset, images)
-    failures = extract_with(photos, out, extractor, weights, runtime, device, precision, batch)
+    photos, vision = read_dataset(dataset, images, fps), make_recipe("lregt", None, settings or ()).vision
+    photos.path(photos.photos[0])  # a wrong --images is told before the weights are fetched
+    from capkit.vision.weights import new_extractor
+
+    failures = extract_with(
+        photos, out, new_extractor(extractor, weights, vision)[0], runtime, device, precision, batch
+    )
     if not team().leads:
         return
     done = len(photos.photos) - len(failures)
     print(f"{out} holds the features of {done} of {len(photos.photos)} photos.")
-    raise options.exit_for(len(failures), done)
+    raise options.exit_for(done, len(failures))

@@ -1,5 +1,6 @@
 """The `capkit` command. Each subcommand imports what it needs only when it runs."""
 
+import io
 import logging
 import os
 import sys
@@ -48,6 +49,8 @@ def main() -> None:
     log.handlers, log.propagate = [_Messages()], False
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)  # torchrun's first speaks
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # it would log every retry before our one message
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not fit the terminal's encoding
     try:
         app(prog_name="capkit")
     except StoppedError as stop:
@@ -55,6 +58,9 @@ def main() -> None:
         sys.exit(stop.exit_status)
     except CapkitError as error:
         log.error("Error: %s", error)
+        sys.exit(NOTHING_DONE)
+    except MemoryError:
+        log.error("Error: out of memory. Use a smaller batch or model.")
         sys.exit(NOTHING_DONE)
     except OSError as error:
         log.error("Error: %s%s.", f"{error.filename}: " if error.filename else "", error.strerror or error)

@@ -19,21 +19,32 @@ Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By defaul
 Precision = Annotated[str | None, typer.Option(help="fp32, fp16, bf16 or int8. The default depends on the runtime.")]
 Beam = Annotated[int | None, typer.Option(help="The width of the beam search. By default 5, or an export's own.")]
 Batch = Annotated[int | None, typer.Option(min=1, help="How many photos run together.")]
-Weights = Annotated[str | None, typer.Option(help="The extractor's weights: a folder, or a name on the model hub.")]
+Weights = Annotated[
+    str | None,
+    typer.Option(help="The extractor's weights: a folder or a hub name; for several, NAME=PLACE,NAME=PLACE."),
+]
 TrustEngines = Annotated[
     bool, typer.Option("--trust-engines", help="Run an export's engines even if another machine built them.")
 ]
+Fps = Annotated[float, typer.Option(min=1e-4, max=1000, help="Frames a second, where the data set has videos.")]
 Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def refuse_existing(overwrite: bool, *outputs: Path | None) -> None:
+def refuse_existing(overwrite: bool | None, *outputs: Path | None) -> None:
+    """`overwrite` is None for a command that has no such option."""
     for path in outputs:
         if path and path.exists() and (path.is_dir() or not overwrite):
-            raise CapkitError(f"{path} exists. Choose another name{'' if path.is_dir() else ', or pass --overwrite'}.")
+            hint = "" if path.is_dir() or overwrite is None else ", or pass --overwrite"
+            raise CapkitError(f"{path} exists. Choose another name{hint}.")
 
 
-def exit_for(failed: int, done: int) -> typer.Exit:
+def require_picture_name(path: Path | None) -> None:
+    if path and path.suffix.lower() not in (".png", ".jpg", ".svg", ".pdf"):
+        raise CapkitError(f"A picture's name ends in .png, .jpg, .svg or .pdf, and {path} does not.")
+
+
+def exit_for(done: int, failed: int) -> typer.Exit:
     """0 when all went well, 1 when some inputs failed, 2 when none could be done."""
     return typer.Exit(0 if not failed else 1 if done else 2)

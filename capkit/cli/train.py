@@ -11,11 +11,20 @@ from capkit.cli import options
 def train(
     dataset: options.DatasetArgument,
     out: Annotated[Path, typer.Option(help="The run folder. It works as --model afterwards.")],
-    preset: Annotated[str, typer.Option(help="small, lregt or transformer.")] = "small",
+    preset: Annotated[str, typer.Option(help="small, lregt, transformer or semantic.")] = "small",
     config: Annotated[Path | None, typer.Option(help="A TOML or JSON file of settings that change the preset.")] = None,
     settings: options.Settings = None,
-    start: Annotated[Path | None, typer.Option("--from", help="Start from this model, adding any new words.")] = None,
+    start: Annotated[
+        Path | None, typer.Option("--from", help="Start from this model, or `bundled`, adding new words.")
+    ] = None,
     features: options.Features = None,
+    extractor: Annotated[str | None, typer.Option(help="Short for --set extractor=NAME.")] = None,
+    label_vectors: Annotated[
+        str | None, typer.Option(help="For the semantic model: a Numberbatch file, or siglip.")
+    ] = None,
+    classes: Annotated[Path | None, typer.Option(help="The class names of M²'s features, one on each line.")] = None,
+    text_bank: Annotated[Path | None, typer.Option(help="Texts for cross-modal context, one on each line.")] = None,
+    fps: options.Fps = 1.0,
     images: options.Images = None,
     weights: options.Weights = None,
     device: options.Device = None,
@@ -23,16 +32,30 @@ def train(
     workers: Annotated[int, typer.Option(min=0, help="Threads that load batches.")] = 4,
 ) -> None:
     """Train a captioner, extracting features first if none are given. Run again, it resumes."""
-    from capkit.config import read_config
+    from capkit.config import BUNDLED_MODEL, read_config
     from capkit.data.dataset import read_dataset
     from capkit.team import team
+    from capkit.training.job import Job
     from capkit.training.recipe import make_recipe
 
-    recipe = make_recipe(preset, config, settings or (), read_config(start).architecture if start else None)
-    photos = read_dataset(dataset, images)
-    from capkit.training.train import Job
+    start = BUNDLED_MODEL if start == Path("bundled") and not start.exists() else start
+    changes = [f"extractor={extractor}"] * bool(extractor) + (settings or [])
+    recipe = make_recipe(preset, config, changes, read_config(start).architecture if start else None)
+    tables = label_vectors, classes, text_bank
+    job = Job(
+        read_dataset(dataset, images, fps),
+        out,
+        recipe,
+        features or (),
+        start,
+        device,
+        weights,
+        max_steps,
+        workers,
+        *tables,
+    )
     from capkit.training.train import train as run
 
-    score = run(Job(photos, out, recipe, features or (), start, device, weights, max_steps, workers))
+    score = run(job)
     if team().leads:
         print(f"{out} holds the best model: val CIDEr {score:.1f}.")

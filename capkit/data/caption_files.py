@@ -3,21 +3,40 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from capkit.errors import CapkitError
+from capkit.errors import CapkitError, report_together
 
-SPLITS = ("train", "val", "test")
 TOKEN_LINE = re.compile(r"(?P<name>[^\t]+)#\d+\t(?P<caption>.*)")
 
-_SPLIT_NAMES = {"train": "train", "restval": "train", "val": "val", "dev": "val", "validation": "val", "test": "test"}
+SPLIT_NAMES = {
+    "train": "train",
+    "restval": "train",
+    "val": "val",
+    "dev": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "training": "train",
+    "testing": "test",
+}
 _FLICKR_LISTS = {
     "train": "Flickr_8k.trainImages.txt",
     "val": "Flickr_8k.devImages.txt",
     "test": "Flickr_8k.testImages.txt",
 }
+
+
+class Clip(NamedTuple):
+    """A described stretch of a video, in seconds."""
+
+    start: float
+    end: float | None
+    captions: list[str]
+    origin: str
 
 
 @dataclass(slots=True)
@@ -27,6 +46,13 @@ class Photo:
     split: str | None = None
     captions: list[str] = field(default_factory=list)
     number: int | None = None  # Karpathy's `imgid`
+    origin: str | None = None  # the file and line that first list it
+    clips: tuple[Clip, ...] = ()  # of a video that has not been cut into frames yet
+    time: float | None = None  # of a frame, whose name is <video>#t=<time>
+
+    @property
+    def file(self) -> str:
+        return self.name if self.time is None else self.name.rpartition("#t=")[0]
 
 
 class _Sentence(msgspec.Struct):
@@ -79,7 +105,7 @@ def read_text(path: Path) -> str:
 
 
 def _karpathy_photo(image: _KarpathyImage, path: Path) -> Photo:
-    split = image.split and _SPLIT_NAMES.get(image.split.strip().lower())
+    split = image.split and SPLIT_NAMES.get(image.split.strip().lower())
     if image.split and not split:
         raise CapkitError(f"{path}: {image.filename} is in split {image.split!r}. Use train, restval, val or test.")
     return Photo(
@@ -117,13 +143,16 @@ def _read_json(path: Path, text: str) -> list[Photo]:
 
 def _read_flickr(path: Path, text: str) -> list[Photo]:
     photos: dict[str, Photo] = {}
+    problems = []
     for number, line in enumerate(text.split("\n"), 1):  # not splitlines: U+2028 inside a caption ends no line
         if not line.strip():
             continue
         if not (match := TOKEN_LINE.fullmatch(line)):
-            raise CapkitError(f"{path}, line {number}: expected `photo.jpg#0`, a tab and a caption, not {line[:60]!r}.")
+            problems.append(f"{path}, line {number}: expected `photo.jpg#0`, a tab and a caption, not {line[:60]!r}.")
+            continue
         name = match["name"].strip()
-        photos.setdefault(name, Photo(name, name)).captions.append(match["caption"])
+        photos.setdefault(name, Photo(name, name, origin=f"line {number}")).captions.append(match["caption"])
+    report_together(problems)
     for split, list_name in _FLICKR_LISTS.items():
         listing = path.with_name(list_name)
         names = read_text(listing).split("\n") if listing.is_file() else []
@@ -148,7 +177,7 @@ def read_m2_folder(folder: Path) -> list[Photo]:
             )
             for split in splits:
                 for note in (notes[each] for each in np.load(folder / f"coco_{split}_ids.npy").tolist()):
-                    new = Photo(f"{part}/{names[note.image_id]}", note.image_id, _SPLIT_NAMES[split])
+                    new = Photo(f"{part}/{names[note.image_id]}", note.image_id, SPLIT_NAMES[split])
                     if (photo := photos.setdefault(note.image_id, new)).split != new.split:
                         raise CapkitError(
                             f"{photo.name} is in both the {photo.split} and {split} lists. Keep it in one."
@@ -161,6 +190,9 @@ def read_m2_folder(folder: Path) -> list[Photo]:
     return list(photos.values())
 
 
-def read_caption_file(path: Path) -> list[Photo]:
+def read_caption_file(path: Path) -> list[Photo] | None:
+    """None if the file is in none of these layouts, and may be a table."""
     text = read_text(path)
-    return _read_json(path, text) if path.suffix.lower() == ".json" else _read_flickr(path, text)
+    if path.suffix.lower() == ".json":
+        return _read_json(path, text)
+    return _read_flickr(path, text) if any(map(TOKEN_LINE.match, text.split("\n", 30)[:30])) else None

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,83 +10,143 @@ from functools import cached_property
 from pathlib import Path
 
 from capkit.data.caption_files import Photo, read_caption_file, read_m2_folder
-from capkit.errors import CapkitError
+from capkit.data.home_made import read_side_cars, read_tables
+from capkit.data.video import Frame, duration
+from capkit.errors import CapkitError, PhotoError, report_together, some_of
 
 log = logging.getLogger(__name__)
 
-_CAPTION_FILE_PATTERNS = ("dataset*.json", "captions*.json", "*.token.txt", "*.token", "*.json")
-_PHOTO_FOLDERS = ("", "images", "Images", "Flicker8k_Dataset", "flickr30k-images", "flickr30k_images")
+_USUAL_NAMES = ("dataset*.json", "captions*.json", "*.token.txt", "*.token", "captions.txt", "metadata.*", "*.[ct]sv")
+_OTHER_NAMES = ("*.json", "*.jsonl", "*.txt")
+_PHOTO_FOLDERS = (
+    *("", "images", "Images", "photos", "videos"),
+    *("Flicker8k_Dataset", "flickr30k-images", "flickr30k_images"),
+)
 _HELD_OUT_SHARE, _HELD_OUT_MOST = 0.1, 5000
-
-
-def some_of(names: Iterable[object], most: int = 5) -> str:
-    listed = [str(name) for name in names]
-    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
 
 
 @dataclass
 class Dataset:
-    caption_file: Path
+    caption_file: Path  # or the folder, where captions are spread over several files
     photos: list[Photo]
     images: Path | None = None  # the photos' folder, if the user gave it
-    has_splits: bool = True  # False when the splits are ours
+    own_splits: tuple[str, ...] = ()  # those that the set lacked, and that were drawn from its training photos
+
+    @property
+    def has_splits(self) -> bool:
+        return "train" not in self.own_splits
 
     def split(self, name: str) -> list[Photo]:
         photos = [photo for photo in self.photos if photo.split == name]
-        if not self.has_splits:
-            counts = name, len(photos), len(self.photos)
-            log.info(
-                "%s has no splits, so a seeded split by image gives %s %d of its %d.", self.caption_file.name, *counts
-            )
+        if name in self.own_splits:
+            unit = "video" if any(photo.time is not None for photo in self.photos) else "image"
+            facts = self.caption_file.name, name, unit, len(photos), len(self.photos)
+            log.info("%s has no %s split, so a seeded split by %s gives it %d of the %d pictures.", *facts)
         return photos
 
     def path(self, photo: Photo) -> Path:
-        return self._photo_folder / photo.name
+        return self._photo_folder / photo.file
+
+    def picture(self, photo: Photo) -> Path | Frame:
+        return self.path(photo) if photo.time is None else Frame(self.path(photo), photo.time)
+
+    def require_files(self, photos: Iterable[Photo]) -> None:
+        missing = (photo for photo in photos if not self.path(photo).is_file())
+        if names := [photo.file + f" ({photo.origin})" * bool(photo.origin) for photo in missing]:
+            raise CapkitError(f"{self.caption_file} lists files that are not there: {some_of(names, 20)}.")
 
     @cached_property
     def _photo_folder(self) -> Path:
-        beside = self.caption_file.parent
+        beside = self.caption_file if self.caption_file.is_dir() else self.caption_file.parent
         # COCO keeps the photos of annotations/captions_val2014.json in val2014/.
         coco_part = self.caption_file.stem.rpartition("_")[2]
-        roots = [self.images] if self.images else [beside, beside.parent]
+        roots = [self.images] if self.images else [beside, beside.absolute().parent]
         for folder in (root / name for root in roots for name in (*_PHOTO_FOLDERS, coco_part)):
-            if any((folder / photo.name).is_file() for photo in self.photos[:100]):
+            if any((folder / photo.file).is_file() for photo in self.photos[:100]):
                 return folder
         raise CapkitError(
-            f"Cannot find the photos of {self.caption_file}, such as {self.photos[0].name}, in {roots[0]}. "
+            f"Cannot find the photos of {self.caption_file}, such as {self.photos[0].file}, in {roots[0]}. "
             "Give their folder with --images."
         )
 
 
-def _find_caption_file(folder: Path) -> Path:
-    for pattern in _CAPTION_FILE_PATTERNS:
-        # Flickr8k also ships its captions reduced to lemmas, which nobody means.
-        found = sorted(path for path in folder.glob(pattern) if ".lemma." not in path.name and path.name[0] != ".")
-        if len(found) == 1:
-            return found[0]
-        if found:
-            raise CapkitError(f"{folder} holds several caption files: {some_of(p.name for p in found)}. Give one.")
-    raise CapkitError(
-        f"{folder} holds no Karpathy JSON, COCO captions JSON or Flickr token file. Give the file itself."
+def _only_match(folder: Path, patterns: Iterable[str]) -> Path | None:
+    # Flickr8k also ships its captions reduced to lemmas, which nobody means.
+    files = sorted(
+        each for each in folder.iterdir() if each.is_file() and each.name[0] != "." and ".lemma." not in each.name
     )
+    for pattern in patterns:
+        if len(found := [each for each in files if Path(each.name.lower()).match(pattern)]) > 1:
+            raise CapkitError(f"{folder} holds several caption files: {some_of(p.name for p in found)}. Give one.")
+        if found:
+            return found[0]
+    return None
 
 
-def _assign_splits(photos: list[Photo]) -> None:
-    """Split by a hash of each name, so that the order of the file does not matter."""
-    held_out = min(_HELD_OUT_MOST, int(len(photos) * _HELD_OUT_SHARE))
-    for rank, photo in enumerate(sorted(photos, key=lambda photo: hashlib.sha256(photo.name.encode()).digest())):
-        photo.split = "val" if rank < held_out else "test" if rank < 2 * held_out else "train"
-
-
-def read_dataset(path: Path, images: Path | None = None) -> Dataset:
-    """Read a caption file, or the one in a folder."""
+def _read(path: Path) -> tuple[Path, list[Photo]]:
     if not path.exists():
         raise CapkitError(f"There is no caption file or folder at {path}.")
+    if not path.is_dir():
+        photos = read_caption_file(path)
+        return path, read_tables([path], path.parent) if photos is None else photos
     if (path / "coco_train_ids.npy").is_file():
-        caption_file, photos = path / "coco_train_ids.npy", read_m2_folder(path)
-    else:
-        caption_file = _find_caption_file(path) if path.is_dir() else path
-        photos = read_caption_file(caption_file)
+        return path, read_m2_folder(path)
+    if file := _only_match(path, _USUAL_NAMES):
+        return _read(file)
+    if tables := sorted([*path.glob("*/metadata.csv"), *path.glob("*/metadata.jsonl")]):
+        return path, read_tables(tables, path)
+    if photos := read_side_cars(path):
+        return path, photos
+    if file := _only_match(path, _OTHER_NAMES):
+        return _read(file)
+    raise CapkitError(f"{path} holds no caption file, and no photo with a .txt file beside it. Give the file itself.")
+
+
+def _draw_splits(photos: list[Photo]) -> tuple[str, ...]:
+    """Supply the splits that training needs, by a hash of each file's name, so that their order does not matter."""
+    present = {photo.split for photo in photos}
+    drawn = (
+        ("val", "test", "train")
+        if present == {None}
+        else ("val",)
+        if "train" in present and "val" not in present
+        else ()
+    )
+    pool = [photo for photo in photos if photo.split == (None if present == {None} else "train")] if drawn else []
+    least = 1 if any(photo.clips for photo in pool) else 2  # CIDEr needs two pictures, and a video has many
+    held_out = min(_HELD_OUT_MOST, max(least, int(len(pool) * _HELD_OUT_SHARE)), len(pool) // 3)
+    for rank, photo in enumerate(
+        sorted(pool, key=lambda each: hashlib.sha256(each.name.encode(errors="replace")).digest())
+    ):
+        photo.split = drawn[rank // held_out] if rank < held_out * min(2, len(drawn)) else "train"
+    return drawn
+
+
+def _as_frames(dataset: Dataset, fps: float) -> list[Photo]:
+    """A frame has the descriptions of every clip that covers it, and its video's split: neighbours are near copies."""
+    frames: dict[str, Photo] = {}
+    problems = []
+    for video in dataset.photos:
+        try:
+            length = duration(dataset.path(video)) if video.clips else 0
+        except PhotoError as error:
+            problems.append(f"{video.clips[0].origin}: {error}")
+            continue
+        for start, end, captions, origin in video.clips:
+            if start >= (end := min(length, end or length)):
+                problems.append(f"{origin}: {video.name} ends at {length:.2f} s, before this starts")
+            times = [index / fps for index in range(math.ceil(start * fps - 1e-6), math.ceil(end * fps - 1e-3))]
+            for time in times or [(start + end) / 2]:
+                name = f"{video.name}#t={time:.3f}"
+                frame = frames.setdefault(name, Photo(name, name, video.split, time=time))
+                frame.captions += captions
+    report_together(problems)
+    return [*(photo for photo in dataset.photos if not photo.clips), *frames.values()]
+
+
+def read_dataset(path: Path, images: Path | None = None, fps: float = 1.0) -> Dataset:
+    """Read a caption file, or the captions in a folder. Videos are cut into `fps` frames a second."""
+    caption_file, photos = _read(path)
     if not photos:
         raise CapkitError(f"{caption_file} lists no photos.")
     for keys in ((photo.name for photo in photos), (photo.id for photo in photos)):
@@ -93,8 +154,9 @@ def read_dataset(path: Path, images: Path | None = None) -> Dataset:
             raise CapkitError(f"{caption_file} lists {some_of(repeated)} more than once. Keep each photo in one split.")
     for photo in photos:
         photo.captions = [caption.strip() for caption in photo.captions if caption.strip()]
-    if not (has_splits := any(photo.split for photo in photos)):
-        _assign_splits(photos)
-    elif unlisted := [photo.name for photo in photos if not photo.split]:
+    own_splits = _draw_splits(photos)
+    if unlisted := [photo.name for photo in photos if not photo.split]:
         log.info("Leaving out what is in no split: %s.", some_of(unlisted))
-    return Dataset(caption_file, [photo for photo in photos if photo.split], images, has_splits)
+    dataset = Dataset(caption_file, [photo for photo in photos if photo.split], images, own_splits)
+    dataset.photos = _as_frames(dataset, fps)
+    return dataset

@@ -13,9 +13,11 @@ class Source(NamedTuple):
 
     tokens: Any  # [batch, tokens, width]
     mask: Any  # [batch, tokens], true where a token is real
+    boxes: Any = None  # [batch, tokens, 4]: x0, y0, x1, y1. Shares of the photo's sides in a runtime; pixels outside
+    labels: Any = None  # [batch, tokens], into the source's classes
 
     def map(self, change: Callable[[Any], Any]) -> "Source":
-        return Source(*map(change, self))
+        return Source(*(None if part is None else change(part) for part in self))
 
 
 Features = Mapping[str, Source]
@@ -23,15 +25,16 @@ Features = Mapping[str, Source]
 
 def flat_names(sources: Iterable[SourceSpec]) -> list[str]:
     """The names that features have as a graph's inputs or outputs."""
-    return [f"{source.name}_{field}" for source in sources for field in Source._fields]
+    return [f"{source.name}_{field}" for source in sources for field in source.parts]
 
 
 def flatten(features: Features, sources: Iterable[SourceSpec]) -> list[Any]:
-    return [array for source in sources for array in features[source.name]]
+    return [getattr(features[source.name], field) for source in sources for field in source.parts]
 
 
 def unflatten(arrays: Sequence[Any], sources: Iterable[SourceSpec]) -> Features:
-    return {source.name: Source(*arrays[2 * index : 2 * index + 2]) for index, source in enumerate(sources)}
+    remaining = iter(arrays)
+    return {source.name: Source(**{field: next(remaining) for field in source.parts}) for source in sources}
 
 
 def batch_size(features: Features) -> int:
@@ -44,9 +47,24 @@ def take(features: Features, rows: Any) -> Features:
 
 
 def stack(photos: Sequence[Features]) -> Features:
+    by_source = {name: zip(*(photo[name] for photo in photos), strict=True) for name in photos[0]}
     return {
-        name: Source(np.stack([each[name].tokens for each in photos]), np.stack([each[name].mask for each in photos]))
-        for name in photos[0]
+        name: Source(*(None if part[0] is None else np.stack(part) for part in parts))
+        for name, parts in by_source.items()
+    }
+
+
+def padded_to(source: Source, tokens: int) -> Source:
+    """One photo's source, cut or padded to this many tokens."""
+    spare = max(0, tokens - len(source.mask))
+    return source.map(lambda part: np.pad(part[:tokens], [(0, spare)] + [(0, 0)] * (part.ndim - 1)))
+
+
+def with_boxes_in_pixels(features: Features, sizes: Sequence[tuple[int, int]]) -> Features:
+    """`sizes` are the upright photos' widths and heights."""
+    scale = np.tile(np.array(sizes, np.float32), 2)[:, None]
+    return {
+        name: each if each.boxes is None else each._replace(boxes=each.boxes * scale) for name, each in features.items()
     }
 
 
@@ -57,5 +75,6 @@ def random_features(sources: Iterable[SourceSpec], batch: int, seed: int = 0, pa
     for source in sources:
         counts = random.integers(1, source.tokens + 1, batch) if padded else np.full(batch, source.tokens)
         tokens = random.standard_normal((batch, source.tokens, source.width), dtype=np.float32)
-        features[source.name] = Source(tokens, np.arange(source.tokens) < counts[:, None])
+        labels = random.integers(len(source.classes), size=tokens.shape[:2]) if source.classes else None
+        features[source.name] = Source(tokens, np.arange(source.tokens) < counts[:, None], None, labels)
     return features

@@ -2,28 +2,49 @@
 
 import io
 import os
+import struct
+import threading
+import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from capkit.config import Preprocessing
+from capkit.data.video import Frame
 from capkit.errors import PhotoError
 
-PhotoLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
+PhotoLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Frame
 
-PHOTO_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".tif", ".tiff", ".gif", ".bmp", ".avif"})
+PHOTO_SUFFIXES = frozenset(
+    {
+        *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff"),
+        *(".gif", ".bmp", ".avif", ".heic", ".heif"),
+    }
+)
 # Pillow reads many more, and starts Ghostscript for one of them.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+_LARGE_PIXELS = 32_000_000
+_one_large_photo = threading.Lock()  # each takes hundreds of megabytes, and every core decodes one
+
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False)
+# Pillow refuses more than 178 megapixels from the header alone. It would also warn from half of that.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def photos_under(folder: Path) -> list[Path]:
-    """The photos in a folder and its subfolders, in order of name. Hidden files and folders are left out."""
+    return files_under(folder, PHOTO_SUFFIXES)
+
+
+def files_under(folder: Path, suffixes: frozenset[str]) -> list[Path]:
+    """Such files in a folder and its subfolders, in order of name. Hidden files and folders are left out."""
     found = []
     for parent, folders, files in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         visible = (Path(parent, name) for name in sorted(files) if not name.startswith("."))
-        found += [path for path in visible if path.suffix.lower() in PHOTO_SUFFIXES]
+        found += [path for path in visible if path.suffix.lower() in suffixes]
     return found
 
 
@@ -33,12 +54,19 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
     image.load()
     if image.mode.startswith("I"):  # 16-bit grey: `convert` would clip it to white
         image = Image.fromarray((np.asarray(image).clip(0, 65_535) >> 8).astype(np.uint8))
+    elif image.mode == "F":  # from 0 to 1, as editors write it, unless it plainly is not
+        values = np.nan_to_num(np.asarray(image))
+        image = Image.fromarray(
+            (values * (255 / max(1, values.max()) if values.max() < 2 else 1)).clip(0, 255).round().astype(np.uint8)
+        )
     if image.has_transparency_data:  # what lies under transparent pixels is arbitrary; viewers show white
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _decode(photo: PhotoLike) -> Image.Image:
+    if isinstance(photo, Frame):
+        return photo.read()
     if isinstance(photo, Image.Image):
         return _upright_rgb(photo)
     if isinstance(photo, np.ndarray):
@@ -47,7 +75,10 @@ def _decode(photo: PhotoLike) -> Image.Image:
         return _upright_rgb(Image.fromarray(photo))
     if not isinstance(photo, bytes | str | os.PathLike):
         raise ValueError("it must be a path, bytes, a PIL image or an array")
-    with Image.open(io.BytesIO(photo) if isinstance(photo, bytes) else photo, formats=_FORMATS) as image:
+    with (
+        Image.open(io.BytesIO(photo) if isinstance(photo, bytes) else photo, formats=_FORMATS) as image,
+        _one_large_photo if image.width * image.height > _LARGE_PIXELS else nullcontext(),
+    ):
         return _upright_rgb(image)
 
 
@@ -58,11 +89,20 @@ def open_photo(photo: PhotoLike) -> Image.Image:
         return _decode(photo)
     except UnidentifiedImageError:
         raise PhotoError(f"Cannot read {name}: it is not a photo in a known format ({', '.join(_FORMATS)}).") from None
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise PhotoError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from None
+    except Image.DecompressionBombError:
+        most = 2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6
+        raise PhotoError(f"Cannot read {name}: it has more than {most} megapixels. Scale it down.") from None
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, IndexError, struct.error) as error:
+        raise PhotoError(
+            f"Cannot read {name}: {getattr(error, 'strerror', None) or str(error).strip().rstrip('.')}."
+        ) from None
+
+
+def squash(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
+    """uint8 [size, size, 3]. The extractor normalises, so a quarter of the bytes travel to a GPU."""
+    resample = Image.Resampling[preprocessing.resample.upper()]
+    return np.asarray(image.resize((preprocessing.size, preprocessing.size), resample))
 
 
 def load_pixels(photo: PhotoLike, preprocessing: Preprocessing) -> np.ndarray:
-    """uint8 [size, size, 3]. The extractor normalises, so a quarter of the bytes travel to a GPU."""
-    resample = Image.Resampling[preprocessing.resample.upper()]
-    return np.asarray(open_photo(photo).resize((preprocessing.size, preprocessing.size), resample))
+    return squash(open_photo(photo), preprocessing)

@@ -14,9 +14,8 @@ import msgspec
 import numpy as np
 
 from capkit.config import ExtractorSpec, Precision, Settings, SourceSpec
-from capkit.data.dataset import some_of
 from capkit.data.features import Features, Source, take
-from capkit.errors import CapkitError
+from capkit.errors import CapkitError, some_of
 from capkit.files import atomic, decode_versioned, exclusive
 
 STORE_FORMAT = 1
@@ -48,6 +47,11 @@ def _allocate(group: h5py.Group, name: str, shape: tuple[int, ...], dtype: Any, 
     group.create_dataset(name, shape, dtype, dcpl=plan, fill_time="alloc" if zeroed else "never")
 
 
+def _layout(source: SourceSpec, photos: int) -> dict[str, tuple[tuple[int, ...], Any]]:
+    kinds = {"tokens": ((source.width,), "<f2"), "mask": ((), "?"), "boxes": ((4,), "<f4"), "labels": ((), "<i4")}
+    return {part: ((photos, source.tokens, *kinds[part][0]), kinds[part][1]) for part in source.parts}
+
+
 def create_store(path: Path, header: StoreHeader, names: Sequence[str]) -> None:
     with atomic(path) as draft, h5py.File(draft, "w") as file:
         file.attrs["capkit"] = msgspec.json.encode(header).decode()
@@ -55,18 +59,30 @@ def create_store(path: Path, header: StoreHeader, names: Sequence[str]) -> None:
         _allocate(file, "photo_bytes", (len(names),), np.int64, zeroed=True)
         for source in header.sources:
             group = file.create_group(f"sources/{source.name}")
-            _allocate(group, "mask", (len(names), source.tokens), np.bool_)
-            _allocate(group, "tokens", (len(names), source.tokens, source.width), np.float16)
+            for part, (shape, dtype) in _layout(source, len(names)).items():
+                _allocate(group, part, shape, dtype)
 
 
 def write_rows(path: Path, rows: Sequence[int], features: Features, photo_bytes: Sequence[int]) -> None:
     """Rows must rise. A row counts as written once it has its photo's size, which therefore goes last."""
     with h5py.File(path, "r+") as file:
         for name, source in features.items():
-            file[f"sources/{name}/tokens"][rows] = source.tokens.astype(np.float16)
-            file[f"sources/{name}/mask"][rows] = source.mask
+            for part, array in file[f"sources/{name}"].items():
+                array[rows] = getattr(source, part).astype(array.dtype)
         file.flush()
         file["photo_bytes"][rows] = photo_bytes
+
+
+def _own_array(file: h5py.File, name: str) -> h5py.Dataset:
+    """HDF5 would follow links and external storage to any file that the user can read."""
+    entry = file
+    for part in name.split("/"):
+        if not isinstance(entry.get(part, getlink=True), h5py.HardLink):
+            raise ValueError(f"{name} is missing, or is a link")
+        entry = entry[part]
+    if entry.external or entry.is_virtual or entry.id.get_offset() is None or entry.nbytes > file.id.get_filesize() * 2:
+        raise ValueError(f"{name} is compressed, or is not all in this file")
+    return entry
 
 
 class FeatureStore:
@@ -79,20 +95,20 @@ class FeatureStore:
         try:
             with h5py.File(path, "r") as file:
                 self.header = decode_versioned(file.attrs["capkit"], StoreHeader, STORE_FORMAT, path)
-                self.names: list[str] = list(file["names"].asstr()[:])
-                self.photo_bytes: np.ndarray = file["photo_bytes"][:]  # 0 where a row is not written
-                self._features = {
-                    source.name: Source(*(self._map(file[f"sources/{source.name}/{part}"]) for part in Source._fields))
-                    for source in self.header.sources
-                }
-        except (OSError, KeyError, ValueError) as error:
+                self.names: list[str] = list(_own_array(file, "names").asstr()[:])
+                self.photo_bytes: np.ndarray = _own_array(file, "photo_bytes")[:]  # 0 where a row is not written
+                self._features = {source.name: self._map(file, source) for source in self.header.sources}
+                self._rows = {name: row for row, name in enumerate(self.names) if self.photo_bytes[row]}
+        except (OSError, KeyError, ValueError, TypeError, IndexError, AttributeError) as error:
             raise CapkitError(f"{path} is damaged, or is not a store written by `capkit extract`: {error}.") from None
-        self._rows = {name: row for row, name in enumerate(self.names) if self.photo_bytes[row]}
 
-    def _map(self, array: h5py.Dataset) -> np.ndarray:
-        if (offset := array.id.get_offset()) is None:
-            raise ValueError(f"{array.name} is compressed or kept in another file")
-        return np.memmap(self.path, array.dtype, "r", offset, array.shape)
+    def _map(self, file: h5py.File, source: SourceSpec) -> Source:
+        parts = {}
+        for part, (shape, dtype) in _layout(source, len(self.names)).items():
+            if ((array := _own_array(file, f"sources/{source.name}/{part}")).shape, array.dtype) != (shape, dtype):
+                raise ValueError(f"{array.name} is not as its header says")
+            parts[part] = np.memmap(self.path, dtype, "r", array.id.get_offset(), shape)
+        return Source(**parts)
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return FeatureStore, (self.path,)  # a spawned worker maps the file again, rather than being sent a copy

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from capkit.data.vocabulary import END, PAD, START, UNKNOWN
-from capkit.decoding.search import IMPOSSIBLE
+from capkit.decoding import IMPOSSIBLE
 from capkit.models.captioner import Captioner, Memory
 from capkit.models.layers import Cache, attention_bias
 
@@ -130,7 +130,7 @@ class BeamStep(nn.Module):
     def __init__(self, model: Captioner, beam: int, sample: bool = False) -> None:
         super().__init__()
         self.model, self.beam = model, beam
-        architecture = model.config.architecture
+        architecture = model.config.architecture.in_decoder
         self.heads, self.head_width = architecture.heads, architecture.width // architecture.heads
         self.slots = architecture.max_length * beam
         self.select = (Sampling if sample else BeamSelection)(

@@ -9,10 +9,10 @@ import msgspec
 
 from capkit.api import LoadedModel, Subject
 from capkit.data.caption_files import Photo, read_text
-from capkit.data.dataset import Dataset, some_of
+from capkit.data.dataset import Dataset
 from capkit.data.foreign import ForeignFeatures, is_own_store
 from capkit.data.store import FeatureStore
-from capkit.errors import CapkitError, PhotoError
+from capkit.errors import CapkitError, PhotoError, some_of
 from capkit.progress import progress
 from capkit.team import team
 
@@ -65,11 +65,10 @@ def _subjects(
         return lambda photo: store[photo.name]
     if features:
         most = max((source.tokens for source in model.config.sources if source.varying), default=1)
-        return ForeignFeatures(features, photos, most).__getitem__
+        return ForeignFeatures(features, photos, most, model.config.classes).__getitem__
     model.pipeline.require_extractor()
-    if missing := [photo.name for photo in photos if not dataset.path(photo).is_file()]:
-        raise CapkitError(f"{dataset.caption_file} lists photos that are not there: {some_of(missing)}.")
-    return dataset.path
+    dataset.require_files(photos)
+    return dataset.picture
 
 
 def from_model(model: LoadedModel, dataset: Dataset, photos: list[Photo], features: Sequence[str]) -> list[str]:

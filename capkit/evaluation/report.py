@@ -26,7 +26,7 @@ figure { margin: 0 } img { max-width: 100% } ul, small { color: #555; font-size:
 
 def _thumbnail(dataset: Dataset, photo: Photo) -> str:
     try:
-        image = open_photo(dataset.path(photo))
+        image = open_photo(dataset.picture(photo))
     except CapkitError:  # results can be scored without the photos
         return ""
     image.thumbnail((320, 320))

@@ -15,6 +15,7 @@ class Summary(msgspec.Struct, omit_defaults=True):
     repetitions: float
     photos: int
     signature: str
+    word_categories: dict[str, dict[str, float]] | None = None  # per cent of the generated and the reference words
 
     @classmethod
     def of(cls, scores: Scores, captions: Sequence[str], signature: str) -> "Summary":
@@ -27,4 +28,10 @@ class Summary(msgspec.Struct, omit_defaults=True):
         lines = [f"{name:<12}{value:6.1f}{note * (name == 'CIDEr')}" for name, value in self.scores.items()]
         lines += [f"{name:<12}skipped" for name in self.skipped]
         lines += [f"{'Bad endings':<12}{self.bad_endings:6.1f}%", f"{'Repetitions':<12}{self.repetitions:6.1f}%"]
+        if shares := self.word_categories:
+            lines.append(f"{'Category':<20}generated  reference")
+            lines += [
+                f"{name:<20}{share:8.2f}% {shares['reference'][name]:9.2f}%"
+                for name, share in shares["generated"].items()
+            ]
         return "\n".join([*lines, f"{'Signature':<13}{self.signature}"])

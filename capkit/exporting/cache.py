@@ -9,16 +9,16 @@ import capkit_export
 import capkit_kernels
 from capkit.config import CONFIG_FILE, WEIGHTS_FILE, Precision
 from capkit.errors import CapkitError
-from capkit.exporting.manifest import DEFAULT_MAX_BATCH, MANIFEST_FILE, Export, GraphFile
 from capkit.files import atomic, cache_entry, file_digest, key_of, remove, write_json
 from capkit.runtime.base import Stage
+from capkit.runtime.manifest import DEFAULT_MAX_BATCH, MANIFEST_FILE, Export, GraphFile
 from capkit.runtime.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
 _CODE, _KERNELS, _EXPORT = (Path(package.__path__[0]) for package in (capkit, capkit_kernels, capkit_export))
 _SHARED_CODE = [(_CODE, "runtime/stages.py"), (_CODE, "exporting/graphs.py"), (_EXPORT, "onnx_graph/*.py")]
-_EXTRACTOR_CODE = [(_CODE, "vision/extractors/*.py")]
+_EXTRACTOR_CODE = [(_CODE, "vision/extractors/*.py"), (_CODE, "vision/weights.py")]
 _CAPTIONER_CODE = [(_CODE, "models/*.py"), (_CODE, "decoding/step.py"), (_KERNELS, "*/reference.py")]
 
 
@@ -45,7 +45,8 @@ def _whole(folder: Path, precision: Precision) -> Export | None:
         export = Export.read(folder)
         for stage in export.manifest.graphs[precision].stages:
             export.graph(precision, stage)
-    except (OSError, CapkitError):
+        export.manifest.reference.inside(folder)
+    except (OSError, KeyError, CapkitError):
         return None
     return export
 

@@ -8,8 +8,8 @@ import msgspec
 from capkit.config import Precision
 from capkit.errors import CapkitError, UnavailableError
 from capkit.exporting.engines import EnginePlan, Engines, build_engines, plan_engines, plan_with
-from capkit.exporting.manifest import EngineSet, Export
 from capkit.files import atomic, cache_entry, is_marked, key_of, remove, write_json
+from capkit.runtime.manifest import EngineSet, Export
 from capkit.runtime.trt import TrtRuntime
 from capkit_export.tensorrt_api import installed_libraries
 

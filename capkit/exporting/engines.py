@@ -11,13 +11,13 @@ from msgspec.structs import replace
 
 from capkit.config import ModelConfig, Precision
 from capkit.data.features import random_features
-from capkit.decoding.search import run_search
 from capkit.errors import CapkitError, UnavailableError
-from capkit.exporting.manifest import Agreement, EngineSet, EngineTarget, Export, StoredFile
 from capkit.exporting.reference import batches_to_check, check_runtime, read_reference
 from capkit.files import cache_folder, key_of, mark, remove
+from capkit.gpus import gpus, resolve_device
 from capkit.runtime.base import Runtime, Stage
-from capkit.runtime.gpus import gpus, resolve_device
+from capkit.runtime.manifest import Agreement, EngineSet, EngineTarget, Export, StoredFile
+from capkit.runtime.search import run_search
 from capkit.runtime.trt import TrtRuntime, tensorrt_errors
 from capkit_export.engine import BuildJob, build_engine
 from capkit_export.tensorrt_api import host_platform, installed_libraries, open_tensorrt
@@ -105,6 +105,14 @@ def captioner_ms(runtime: Runtime, config: ModelConfig) -> float:
     return round(median(times), 3)
 
 
+def _require_own_weights(graph: Path, weights: list[Path]) -> None:
+    """TensorRT's parser would read any file that a graph names. ONNX Runtime makes this check itself."""
+    from capkit_export.onnx_graph.passes import external_files
+
+    if others := {graph.parent / name for name in external_files(graph)} - set(weights):
+        raise CapkitError(f"{graph} reads {min(others)}, which is not among its files. Export the model again.")
+
+
 def _build(
     export: Export, precision: Precision, plan: EnginePlan, folder: Path, plugins: bool
 ) -> dict[Stage, StoredFile]:
@@ -113,7 +121,8 @@ def _build(
     home.mkdir(parents=True, exist_ok=True)
     for stage, graph in (graphs.with_plugins if plugins else graphs.stages).items():
         log.info("Building the %s's engine%s with %s.", stage, " with plugins" * plugins, target)
-        source, *_ = [file.inside(export.folder, verify=True) for file in graph.files]
+        source, *weights = [file.inside(export.folder, verify=True) for file in graph.files]
+        _require_own_weights(source, weights)
         engine, timings = (
             home / f"{stage}{'.plugins' * plugins}.engine",
             cache_folder() / "tensorrt" / f"timings-{key_of(target)}",

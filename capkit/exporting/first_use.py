@@ -6,12 +6,12 @@ from pathlib import Path
 import capkit_kernels
 from capkit.config import read_config
 from capkit.exporting.cache import pipeline_key
-from capkit.exporting.manifest import Export
 from capkit.exporting.reference import batches_to_check, check_runtime, read_reference, record_with_torch
 from capkit.files import file_digest, is_marked, key_of, mark
+from capkit.gpus import gpus
 from capkit.machine import versions
 from capkit.runtime.base import Runtime
-from capkit.runtime.gpus import gpus
+from capkit.runtime.manifest import Export
 from capkit.runtime.pipeline import Pipeline
 
 log = logging.getLogger(__name__)

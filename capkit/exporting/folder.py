@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import get_args
 
 from capkit.config import WEIGHTS_FILE, Precision, read_config
-from capkit.data.dataset import some_of
-from capkit.errors import CapkitError, UnavailableError
+from capkit.errors import CapkitError, UnavailableError, some_of
 from capkit.exporting.engines import ENGINES_FOLDER, EnginePlan, build_engines
-from capkit.exporting.manifest import DEFAULT_MAX_BATCH, MANIFEST_FILE, REFERENCE_FILE, Export, is_export
 from capkit.files import exclusive, file_digest, remove, write_json
-from capkit.runtime.choice import Request, open_runtime
+from capkit.gpus import torch_device
+from capkit.runtime.manifest import DEFAULT_MAX_BATCH, MANIFEST_FILE, REFERENCE_FILE, Export, is_export
 from capkit.runtime.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
@@ -92,8 +91,12 @@ def _draft_in(out: Path) -> Iterator[Path]:
 def _with_engines(export: Export, precisions: Sequence[Precision], plan: EnginePlan, model: Pipeline | None) -> Export:
     baseline = None
     if model and plan.device is not None:
+        from capkit.runtime.eager import TorchRuntime
+        from capkit.runtime.modules import StageModules
+
         with suppress(UnavailableError):  # a torch without CUDA only costs the comparison
-            baseline = open_runtime(Request(model, None, "torch", f"cuda:{plan.device}"))
+            device = torch_device(f"cuda:{plan.device}")
+            baseline = TorchRuntime(StageModules(model, "fp32", device), device, "fp32", 1)
     kept = [each for each in export.manifest.engines if each.target != plan.target or each.precision not in precisions]
     built = [build_engines(export, precision, plan, export.folder, baseline).record for precision in precisions]
     return export.changed(engines=(*kept, *built))

@@ -15,7 +15,10 @@ from capkit import __version__
 from capkit.config import WEIGHTS_FILE, Precision, read_config
 from capkit.data.features import flat_names, flatten, random_features
 from capkit.exporting import reference as references
-from capkit.exporting.manifest import (
+from capkit.files import file_digest
+from capkit.runtime.base import NEXT, Stage
+from capkit.runtime.host import HostDevice
+from capkit.runtime.manifest import (
     EXPORT_FORMAT,
     REFERENCE_FILE,
     Agreement,
@@ -27,9 +30,6 @@ from capkit.exporting.manifest import (
     StoredFile,
     TensorSpec,
 )
-from capkit.files import file_digest
-from capkit.runtime.base import NEXT, Stage
-from capkit.runtime.host import HostDevice
 from capkit.runtime.modules import StageModules
 from capkit.runtime.onnx import OnnxRuntime
 from capkit.runtime.pipeline import Pipeline
@@ -96,7 +96,7 @@ def _adapt(model: ir.Model, precision: Precision) -> None:
     if precision == "int8":
         quantize_products(model, outliers=model.graph.inputs[0].name == "pixels")
     if precision == "bf16":  # opset 20 defines these for no bfloat16
-        passes.compute_in_float32(model, ["Conv", "AveragePool"])
+        passes.compute_in_float32(model, ["Conv", "MaxPool", "Resize", "Sin", "Cos"])
 
 
 def _check(export: Export, precision: Precision) -> Agreement:

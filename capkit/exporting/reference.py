@@ -7,13 +7,14 @@ import numpy as np
 import safetensors.numpy
 
 from capkit.config import SAMPLE_PHOTO, ExtractorSpec, ModelConfig, Precision, read_config
-from capkit.data.features import flat_names, flatten, random_features, unflatten
+from capkit.data.features import Features, Source, flat_names, flatten, random_features, take, unflatten
 from capkit.data.images import load_pixels
-from capkit.decoding.search import IMPOSSIBLE, run_search
+from capkit.decoding import IMPOSSIBLE
 from capkit.errors import DisagreementError
-from capkit.exporting.manifest import Agreement
 from capkit.runtime.base import BEAM_STATE, Runtime
+from capkit.runtime.manifest import Agreement
 from capkit.runtime.pipeline import Pipeline
+from capkit.runtime.search import run_search
 
 Reference = dict[str, np.ndarray]
 
@@ -79,15 +80,37 @@ def read_reference(path: Path) -> Reference:
     return safetensors.numpy.load_file(path)
 
 
+def _region_error(found: Source, expected: Source) -> float:
+    """Near ties reorder a detector's regions, and swap those at the cut. So each is matched, and the median counts."""
+    tokens, wanted = found.tokens[found.mask], expected.tokens[expected.mask]
+    distances = np.linalg.norm(wanted[:, None] - tokens, axis=-1) / np.linalg.norm(wanted, axis=-1, keepdims=True).clip(
+        1e-9
+    )
+    distances += np.abs(expected.boxes[expected.mask][:, None] - found.boxes[found.mask]).max(-1)
+    distances += expected.labels[expected.mask][:, None] != found.labels[found.mask]
+    return float(np.median(distances.min(1, initial=np.inf)))
+
+
+def feature_error(found: Features, expected: Features) -> float:
+    """The worst photo's relative error."""
+    errors: list[float] = []
+    for name, source in found.items():
+        if source.boxes is not None:
+            errors += [
+                _region_error(take(found, row)[name], take(expected, row)[name]) for row in range(len(source.mask))
+            ]
+        elif (source.mask != expected[name].mask).any():
+            return np.inf
+        else:
+            wanted = expected[name].tokens
+            errors += list(np.linalg.norm(source.tokens - wanted, axis=(1, 2)) / np.linalg.norm(wanted, axis=(1, 2)))
+    return float(np.max(errors))
+
+
 def _feature_error(runtime: Runtime, reference: Reference, spec: ExtractorSpec, rows: np.ndarray) -> float:
     runtime.extract(reference["pixels"][rows])
-    errors = []
-    for name, (tokens, mask) in runtime.read_features(spec.sources).items():
-        expected = reference[f"extracted/{name}_tokens"][rows]
-        if (mask != reference[f"extracted/{name}_mask"][rows]).any():
-            return np.inf
-        errors.append(np.linalg.norm(tokens - expected, axis=(1, 2)) / np.linalg.norm(expected, axis=(1, 2)))
-    return float(np.max(errors))
+    expected = unflatten([reference[f"extracted/{name}"][rows] for name in flat_names(spec.sources)], spec.sources)
+    return feature_error(runtime.read_features(spec.sources), expected)
 
 
 def _forced_error(runtime: Runtime, reference: Reference, rows: np.ndarray, tolerance: float) -> float:

@@ -1,7 +1,7 @@
 """The captioner: an encoder, word embeddings and decoder layers."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -39,9 +39,9 @@ class Captioner(nn.Module):
         super().__init__()
         self.config = config
         architecture, words = config.architecture, len(config.vocabulary)
-        self.encoder = Encoder(architecture, config.sources)
+        self.encoder = Encoder(config)
         self.embedding = nn.Embedding(words, architecture.width)
-        self.layers = nn.ModuleList(DecoderLayer(architecture) for _ in range(architecture.decoder_layers))
+        self.layers = nn.ModuleList(DecoderLayer(architecture.in_decoder) for _ in range(architecture.decoder_layers))
         if architecture.positions == "learned":
             self.positions = nn.Parameter(0.02 * torch.randn(architecture.max_length, architecture.width))
         else:
@@ -59,6 +59,9 @@ class Captioner(nn.Module):
     @property
     def output_weight(self) -> Tensor:
         return self.embedding.weight if self.output is None else self.output.weight
+
+    def place(self, device: str) -> Self:
+        return self.to(device)
 
     def lower(self, lowering: Lowering) -> "Captioner":
         """Choose how DLGM and LCPM run."""

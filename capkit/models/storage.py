@@ -6,7 +6,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from capkit.config import CONFIG_FILE, WEIGHTS_FILE, ModelConfig, read_config
+from capkit.config import CONFIG_FILE, TUNED, WEIGHTS_FILE, ModelConfig, read_config
 from capkit.errors import CapkitError
 from capkit.files import atomic, write_json
 from capkit.models.captioner import Captioner
@@ -37,13 +37,19 @@ def read_notes(path: Path) -> dict[str, str]:
 
 def save_model(model: Captioner, folder: Path, precision: str = "fp32", notes: dict[str, str] | None = None) -> None:
     write_json(folder / CONFIG_FILE, model.config)
-    weights = {name: tensor.to("cpu", DTYPES[precision]).contiguous() for name, tensor in model.state_dict().items()}
+    weights = {
+        # Tuning moves an extractor's weights by less than a half can hold.
+        name: tensor.to("cpu", torch.float32 if name.startswith(TUNED) else DTYPES[precision]).contiguous()
+        for name, tensor in model.state_dict().items()
+    }
     write_tensors(folder / WEIGHTS_FILE, weights, notes)
 
 
 def load_model(folder: Path) -> Captioner:
-    """The model in float32, ready for inference."""
+    """The captioner in float32, ready for inference."""
     config, weights = read_config(folder), read_tensors(folder / WEIGHTS_FILE)
+    if config.extractor and config.extractor.tuning:
+        weights = {name: tensor for name, tensor in weights.items() if not name.startswith(TUNED)}
     with torch.device("meta"):  # compare shapes before a wrong config.json can allocate anything
         expected = {name: tensor.shape for name, tensor in Captioner(config).state_dict().items()}
     if differing := set(expected.items()) ^ {(name, tensor.shape) for name, tensor in weights.items()}:
@@ -55,8 +61,8 @@ def load_model(folder: Path) -> Captioner:
     return model.eval().requires_grad_(False)
 
 
-def seeded_model(config: ModelConfig, seed: int = 0) -> Captioner:
+def seeded_model(config: ModelConfig, seed: int = 0, kind: type[Captioner] = Captioner) -> Captioner:
     """Fresh weights, without disturbing the caller's random numbers."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return Captioner(config)
+        return kind(config)

@@ -12,9 +12,9 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from capkit.config import Precision
-from capkit.exporting.manifest import GraphFile, TensorSpec
 from capkit.runtime.base import CACHE, NEXT, Runtime, Stage, bucket
 from capkit.runtime.host import Device
+from capkit.runtime.manifest import GraphFile, TensorSpec
 
 Launch = Callable[[], None]
 

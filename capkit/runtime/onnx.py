@@ -7,10 +7,10 @@ from typing import Any
 from capkit.config import Precision
 from capkit.data.prefetch import usable_cores
 from capkit.errors import CapkitError, OutOfMemoryError, UnavailableError
-from capkit.exporting.manifest import GraphFile
 from capkit.runtime.base import Stage
 from capkit.runtime.graph import Binding, GraphRuntime, Launch
 from capkit.runtime.host import Device
+from capkit.runtime.manifest import GraphFile
 
 _CUDA = "CUDAExecutionProvider"
 _ELEMENT_TYPES = {"float32": 1, "uint8": 2, "int32": 6, "int64": 7, "bool": 9, "float16": 10, "bfloat16": 16}

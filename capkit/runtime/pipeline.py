@@ -6,8 +6,9 @@ from typing import Annotated
 
 import msgspec
 
-from capkit.config import ExtractorSpec, ModelConfig
+from capkit.config import WEIGHTS_FILE, ExtractorSpec, ModelConfig, Tuning
 from capkit.errors import CapkitError
+from capkit.files import file_digest
 from capkit.runtime.base import STAGES, Stage
 
 DEFAULT_BEAM, WIDEST_BEAM = 5, 64
@@ -26,9 +27,10 @@ class Pipeline:
         """`weights` says where the extractor's weights are, if not where they were in training."""
         if beam is not None and not 1 <= beam <= WIDEST_BEAM:
             raise CapkitError(f"The beam must be from 1 to {WIDEST_BEAM}, not {beam}.")
-        extractor = config.extractor
-        if extractor and weights:
-            extractor = msgspec.structs.replace(extractor, checkpoint=weights)
+        extractor = config.extractor and config.extractor.located(weights)
+        if extractor and extractor.tuning:
+            tuning = Tuning(str(folder / WEIGHTS_FILE), file_digest(folder / WEIGHTS_FILE))
+            extractor = msgspec.structs.replace(extractor, tuning=tuning)
         return cls(extractor, folder, beam or DEFAULT_BEAM)
 
     @property

@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 
 from capkit.errors import OutOfMemoryError, UnavailableError
-from capkit.exporting.manifest import EngineSet, Export, GraphFile
 from capkit.files import cache_folder, key_of
 from capkit.runtime.base import Stage
 from capkit.runtime.cuda import CudaDevice
 from capkit.runtime.graph import Binding, GraphRuntime, Launch
+from capkit.runtime.manifest import EngineSet, Export, GraphFile
 from capkit_export.execution import Engine
 from capkit_export.tensorrt_api import TensorRTError, open_tensorrt
 

@@ -1,16 +1,16 @@
 """The training photos as batches. What a step sees depends on the seed and the step's number alone."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from capkit.data.features import Features, Source
-from capkit.data.store import FeatureStore
 from capkit.data.vocabulary import PAD
+from capkit.models.context import OWN_TEXTS
 from capkit.team import Team
 from capkit.training.captions import Captions
 
@@ -35,11 +35,31 @@ def _order(photos: int, *seed: int) -> np.ndarray:
     return np.random.default_rng(seed).permutation(photos)
 
 
+class Store(Protocol):
+    def rows(self, names: Sequence[str]) -> np.ndarray: ...
+
+    def read(self, rows: np.ndarray) -> Features: ...
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The training photos."""
+
+    store: Store
+    rows: np.ndarray  # each one's row in the store
+    captions: Captions
+    own_texts: np.ndarray | None = None  # [photos, any], with cross-modal context
+
+    def features(self, photos: np.ndarray) -> dict[str, Source]:
+        features = dict(self.store.read(self.rows[photos]))
+        if self.own_texts is not None:
+            features[OWN_TEXTS] = Source(own := self.own_texts[photos], own >= 0)
+        return features
+
+
 @dataclass(frozen=True)
 class Batches:
-    store: FeatureStore
-    rows: np.ndarray  # each training photo's row in the store
-    captions: Captions
+    examples: Examples
     photos: np.ndarray  # those that this stage trains on
     size: int  # photos in a step, over the whole team
     seed: tuple[int, ...]
@@ -53,7 +73,11 @@ class Batches:
         return math.ceil(len(self.photos) / self.size)
 
     def _captions(self, photos: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        ids, owners = self.captions.targets(photos, self.cut_to) if self.cut_to else self.captions.padded(photos)
+        ids, owners = (
+            self.examples.captions.targets(photos, self.cut_to)
+            if self.cut_to
+            else self.examples.captions.padded(photos)
+        )
         if not self.few_shapes:
             return ids, owners
         rows, length = (
@@ -65,11 +89,13 @@ class Batches:
     def __call__(self, step: int) -> Batch:
         epoch, index = divmod(step, self.per_epoch)
         everyone = self.photos[_order(len(self.photos), *self.seed, 0, epoch)[index * self.size :][: self.size]]
-        units = (self.captions.targets(everyone, self.cut_to)[0] != PAD).sum() if self.cut_to else len(everyone)
+        units = (
+            (self.examples.captions.targets(everyone, self.cut_to)[0] != PAD).sum() if self.cut_to else len(everyone)
+        )
         own = self.team.share(list(range(len(everyone))))
         # A member left without a photo must still take the step, so it borrows one that counts for nothing.
         weight, own = (self.team.size / units, own) if own else (0.0, [0])
-        features, random = dict(self.store.read(self.rows[everyone[own]])), np.random.default_rng([*self.seed, 1, step])
+        features, random = self.examples.features(everyone[own]), np.random.default_rng([*self.seed, 1, step])
         for name in sorted(self.keep_tokens.keys() & features.keys()):
             noise = random.random((len(everyone), features[name].mask.shape[1]))
             features[name] = drop_tokens(features[name], self.keep_tokens[name], noise[own])

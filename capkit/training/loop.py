@@ -15,12 +15,12 @@ from torch import Tensor
 
 from capkit.data.caption_files import Photo
 from capkit.data.prefetch import load_ahead
-from capkit.data.store import FeatureStore
 from capkit.errors import CapkitError, StoppedError
 from capkit.metrics.scores import cider
 from capkit.models.captioner import Captioner
 from capkit.progress import progress
 from capkit.team import Team
+from capkit.training.batches import Store
 from capkit.training.journal import Journal
 from capkit.training.recipe import Recipe
 from capkit.training.run_folder import RunFolder
@@ -55,7 +55,7 @@ class Trainer:
     model: Captioner
     recipe: Recipe
     stages: Sequence[Stage]
-    store: FeatureStore
+    store: Store
     val: list[Photo]
     folder: RunFolder
     team: Team

@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 
 from capkit.data.features import Features
 from capkit.data.vocabulary import PAD
-from capkit.decoding.search import IMPOSSIBLE
+from capkit.decoding import IMPOSSIBLE
 from capkit.decoding.step import Beams, BeamStep
 from capkit.models.captioner import Captioner
 from capkit.training.batches import Batch

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from capkit.config import Architecture, Count, Settings, Share, Size
+from capkit.checkpoints import EXTRACTORS
+from capkit.config import Architecture, Count, Settings, Share, Size, VisionSettings
 from capkit.errors import CapkitError
 from capkit.runtime.pipeline import DEFAULT_BEAM, Beam
 
@@ -20,6 +21,7 @@ class StageSettings(Settings):
     epochs: Whole = 19
     batch: Count = 10  # photos, each with all its captions, over all processes
     learning_rate: Rate = 1e-4
+    extractor_rate: Share = 0.0  # above 0, the extractor is tuned too, from the photos
     schedule: Literal["paper", "cosine", "constant"] = "paper"
     warmup_steps: Whole = 200  # of the cosine schedule
     betas: tuple[Share, Share] = (0.9, 0.98)
@@ -46,9 +48,11 @@ class Recipe(Settings):
     """The LREGT paper's recipe by default."""
 
     model: Architecture = Architecture()
-    extractor: Literal["siglip"] = "siglip"  # used when no features are given
+    extractor: str = "siglip"  # used when no features are given
+    vision: VisionSettings = VisionSettings()
+    bank_size: Count = 5000  # how many training phrases cross-modal context retrieves from
     min_word_count: Count = 5
-    pretrained_words: bool = False  # start the embeddings from the extractor's text tower
+    pretrained_words: bool = False  # start the embeddings from a text tower: the extractor's, or else SigLIP's
     max_regions: Size = 50  # of other tools' features
     xe: CrossEntropySettings = msgspec.field(default_factory=CrossEntropySettings)
     scst: SelfCriticalSettings = msgspec.field(default_factory=SelfCriticalSettings)
@@ -59,6 +63,8 @@ class Recipe(Settings):
     save_precision: Literal["fp32", "fp16"] = "fp32"
 
     def __post_init__(self) -> None:
+        if unknown := {name.strip() for name in self.extractor.split("+")} - EXTRACTORS.keys():
+            raise ValueError(f"there is no extractor named {min(unknown)!r}; choose from {', '.join(EXTRACTORS)}")
         if self.model.mixes_tokens and (self.xe.keep_tokens or self.scst.keep_tokens):
             raise ValueError("lcpm=mixer needs every token, so set xe.keep_tokens={} and scst.keep_tokens={}")
         if self.scst.epochs and self.beam < 2:
@@ -68,6 +74,11 @@ class Recipe(Settings):
 PRESETS: dict[str, dict[str, Any]] = {
     "lregt": {},
     "transformer": {"model": {"encoder": "plain", "decoder": "plain"}},
+    # Its paper gives no schedule but "50 epochs", so this borrows LREGT's.
+    "semantic": {
+        "model": {"encoder": "plain", "decoder": "plain", "encoder_layers": 6, "decoder_layers": 6, "semantics": True},
+        "extractor": "detr",
+    },
     "small": {
         "model": {
             "width": 256,

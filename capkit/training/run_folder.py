@@ -8,8 +8,8 @@ import msgspec
 import torch
 
 from capkit.config import WEIGHTS_FILE, Settings
-from capkit.data.dataset import some_of
-from capkit.errors import CapkitError
+from capkit.data.store import StoreHeader
+from capkit.errors import CapkitError, some_of
 from capkit.files import decode_versioned, remove, write_json
 from capkit.models.captioner import Captioner
 from capkit.models.storage import read_notes, read_tensors, save_model, write_tensors
@@ -25,8 +25,8 @@ class RunRecord(Settings):
     format_version: int
     recipe: Recipe
     captions: str  # a digest of the train and val photos' names and captions
-    features: str  # a digest of the features' kind and extractor
-    start: str | None  # a digest of the weights that it started from
+    features: StoreHeader
+    start: str | None  # `Job.start_key`
 
 
 def _differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
@@ -56,7 +56,7 @@ class RunFolder:
         if record.captions != captions:
             changes.append("its photos or captions were others")
         if record.start != start:
-            changes.append("its --from was another")
+            changes.append("its --from, --label-vectors or --text-bank was another")
         if changes:
             raise CapkitError(
                 f"{self.path} holds another run: {'; '.join(changes)}. Repeat its command, or choose another --out."
@@ -68,7 +68,7 @@ class RunFolder:
             remove(draft)
         if (stored := self._read_record()) is None:
             write_json(self.path / RECORD_FILE, record)
-        elif stored.features != record.features:
+        elif stored.features.identity != record.features.identity:
             raise CapkitError(f"{self.path} was trained on other features. Give those, or choose another --out.")
 
     @property

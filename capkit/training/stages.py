@@ -6,12 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from capkit.data.store import FeatureStore
 from capkit.errors import CapkitError
+from capkit.gpus import has_bf16
 from capkit.models.captioner import Captioner
-from capkit.runtime.gpus import has_bf16
 from capkit.team import Team
-from capkit.training.batches import Batches
+from capkit.training.batches import Batches, Examples
 from capkit.training.captions import Captions
 from capkit.training.objectives import CrossEntropy, Objective, SelfCritical
 from capkit.training.recipe import Recipe, StageSettings
@@ -42,13 +41,11 @@ def self_critical_photos(recipe: Recipe, captions: Captions) -> np.ndarray:
     return photos
 
 
-def plan_stages(
-    recipe: Recipe, model: Captioner, store: FeatureStore, rows: np.ndarray, captions: Captions, team: Team
-) -> list[Stage]:
-    xe, scst, device = recipe.xe, recipe.scst, model.positions.device
+def plan_stages(recipe: Recipe, model: Captioner, examples: Examples, team: Team) -> list[Stage]:
+    xe, scst, device, captions = recipe.xe, recipe.scst, model.positions.device, examples.captions
     bf16 = recipe.precision == "bf16" or (recipe.precision == "auto" and has_bf16(str(device)))
-    batches = partial(Batches, store, rows, captions, team=team, few_shapes=device.type == "cuda" or recipe.compile)
-    first = batches(np.arange(len(rows)), xe.batch, (recipe.seed, 0), recipe.model.max_length, xe.keep_tokens)
+    batches = partial(Batches, examples, team=team, few_shapes=device.type == "cuda" or recipe.compile)
+    first = batches(np.arange(len(captions)), xe.batch, (recipe.seed, 0), recipe.model.max_length, xe.keep_tokens)
     second = batches(self_critical_photos(recipe, captions), scst.batch, (recipe.seed, 1), None, scst.keep_tokens)
     stages = [
         Stage(

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from capkit.config import TUNED
 from capkit.runtime.eager import gpu_memory_errors, to_tensor
 from capkit.team import Team
 from capkit.training.batches import Batch
@@ -27,9 +28,16 @@ class Stepper:
     def __init__(self, objective: Objective, settings: StageSettings, team: Team, compiled: bool = False) -> None:
         self.objective, self.clip, self.device = objective, settings.clip, objective.model.positions.device
         on_gpu = self.device.type == "cuda"
-        self.captures = on_gpu and team.size == 1
+        named = dict(objective.model.named_parameters())
+        extractor = [
+            named.pop(name).requires_grad_(bool(settings.extractor_rate))
+            for name in list(named)
+            if name.startswith(TUNED)
+        ]
+        self.extractor_share = settings.extractor_rate / settings.learning_rate
+        self.captures = on_gpu and team.size == 1 and not extractor  # other people's networks may wait for the GPU
         self.optimizer = torch.optim.AdamW(
-            objective.model.parameters(),
+            [{"params": each} for each in (list(named.values()), extractor) if each],
             torch.zeros((), device=self.device) if self.captures else 0.0,  # a graph reads its rate from a tensor
             settings.betas,
             weight_decay=settings.weight_decay,
@@ -42,7 +50,9 @@ class Stepper:
         self.forward: nn.Module = objective
         if team.size > 1:
             group = torch.distributed.new_group(backend="nccl") if on_gpu else None
-            self.forward = nn.parallel.DistributedDataParallel(objective, process_group=group, broadcast_buffers=False)
+            self.forward = nn.parallel.DistributedDataParallel(
+                objective, process_group=group, broadcast_buffers=False, find_unused_parameters=bool(extractor)
+            )
         self._graphs: dict[tuple[torch.Size, ...], _Captured | None] = {}
         self._stream = torch.cuda.Stream(self.device) if self.captures else None
         self._pool = torch.cuda.graph_pool_handle() if self.captures else None
@@ -90,7 +100,8 @@ class Stepper:
         """The loss and the objective's figure, still on the device."""
         with gpu_memory_errors(str(self.device)):
             if not self.captures:
-                self.optimizer.param_groups[0]["lr"] = rate
+                for group, share in zip(self.optimizer.param_groups, (1, self.extractor_share), strict=False):
+                    group["lr"] = rate * share
                 return self._work(self.send(batch))
             self.optimizer.param_groups[0]["lr"].fill_(rate)
             return self._replay(batch)

@@ -2,24 +2,35 @@
 
 from collections.abc import Sequence
 
-from capkit.data.store import FeatureStore
+import torch
+
 from capkit.data.vocabulary import Vocabulary
-from capkit.decoding.search import read_captions, run_search
 from capkit.models.captioner import Captioner
-from capkit.runtime.eager import TorchRuntime
+from capkit.runtime.eager import TorchRuntime, to_host, to_tensor
 from capkit.runtime.modules import captioner_stages
+from capkit.runtime.search import read_captions, run_search
+from capkit.training.batches import Store
+from capkit.training.tuning import TunableCaptioner
 
-_BATCH = 50
+_BATCH, _PHOTOS_AT_ONCE = 50, 8
 
 
-def caption_stored(model: Captioner, store: FeatureStore, names: Sequence[str], beam: int) -> list[str]:
+def caption_stored(model: Captioner, store: Store, names: Sequence[str], beam: int) -> list[str]:
     config, rows = model.config, store.rows(names)
     runtime = TorchRuntime(
         captioner_stages(model.eval(), beam).__getitem__, str(model.positions.device), "fp32", _BATCH
     )
     vocabulary, captions = Vocabulary(config.vocabulary), []
-    for start in range(0, len(rows), _BATCH):
-        runtime.give_features(store.read(rows[start : start + _BATCH]), config.sources)
+    size = _PHOTOS_AT_ONCE if isinstance(model, TunableCaptioner) else _BATCH
+    for start in range(0, len(rows), size):
+        features = store.read(rows[start : start + size])
+        if isinstance(model, TunableCaptioner):
+            with torch.no_grad():
+                pixels = {
+                    name: each.map(lambda part: to_tensor(part).to(runtime.device)) for name, each in features.items()
+                }
+                features = {name: each.map(to_host) for name, each in model.see(pixels).items()}
+        runtime.give_features(features, config.sources)
         run_search(runtime, config.architecture.max_length)
         captions += [caption.text for caption in read_captions(runtime, vocabulary)]
     return captions

@@ -2,7 +2,9 @@
 
 import json
 import logging
+import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,25 +29,31 @@ def checkpoint_folder(checkpoint: str, *files: str) -> Path:
         except Exception as error:  # the hub's client lets its HTTP library's errors through
             raise CapkitError(
                 f"Cannot get {checkpoint} from the Hugging Face Hub ({type(error).__name__}), and it is not a folder. "
-                f"Check the connection, or copy its {' and '.join(files)} to a folder and give that with --weights."
+                f"Check the connection and that HF_HOME is writable, or copy it to a folder and give that with --weights."
             ) from error
     return Path(path).parent
 
 
-def load_pretrained(checkpoint: str, classes: Mapping[str, str]) -> Any:
+def load_pretrained(checkpoint: str, classes: Mapping[str, str], **options: Any) -> Any:
     """`classes` names the transformers class to load for each family of model that will do."""
-    folder = checkpoint_folder(checkpoint, "config.json", "model.safetensors")
+    folder = checkpoint_folder(checkpoint, "config.json")
     import transformers
 
     transformers.logging.set_verbosity_error()  # it would list the other tower's weights as unused
     transformers.logging.disable_progress_bar()
     try:
-        family = json.loads((folder / "config.json").read_bytes())["model_type"].partition("_")[0]
+        family = json.loads((folder / "config.json").read_bytes()).get("model_type", "timm").partition("_")[0]
         if family not in classes:
             raise ValueError(f"it is a {family} model, and not {' or '.join(classes)}")
-        model, report = getattr(transformers, classes[family]).from_pretrained(
-            folder, use_safetensors=True, dtype="float32", output_loading_info=True
-        )
+        load = partial(getattr(transformers, classes[family]).from_pretrained, checkpoint, dtype="float32", **options)
+        try:
+            model, report = load(output_loading_info=True, trust_remote_code=False, local_files_only=True)
+        except (OSError, AttributeError):
+            if Path(checkpoint).is_dir():
+                raise
+            log.info("Downloading the weights of %s.", checkpoint)
+            os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # it would ask the hub to convert old files
+            model, report = load(output_loading_info=True, trust_remote_code=False)
         if report["missing_keys"]:
             raise ValueError(f"it lacks {min(report['missing_keys'])}")
     except Exception as error:  # transformers and safetensors share no error class

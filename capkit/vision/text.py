@@ -1,23 +1,26 @@
 """Embed words and phrases with a CLIP-style model's text tower."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
+from capkit.checkpoints import require_consent
+from capkit.files import atomic, cache_entry, key_of
+from capkit.gpus import has_bf16
 from capkit.progress import progress
-from capkit.runtime.gpus import has_bf16
 from capkit.vision.hub import checkpoint_folder, load_pretrained
+from capkit.vision.weights import fingerprint
 
 _BATCH = 64
 
 
-def embed_texts(checkpoint: str, texts: Sequence[str], device: str = "cpu") -> np.ndarray:
-    """float32 [texts, width], of unit length, in the space that the checkpoint's image embeddings share."""
+def _embed(tower: Any, folder: Path, texts: Sequence[str], device: str) -> np.ndarray:
     import tokenizers
 
-    folder = checkpoint_folder(checkpoint, "tokenizer.json")
-    tower = load_pretrained(checkpoint, {"siglip": "SiglipTextModel", "clip": "CLIPTextModelWithProjection"})
     dtype = torch.bfloat16 if has_bf16(device) else torch.float32
     tokenizer, length = (
         tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")),
@@ -36,3 +39,21 @@ def embed_texts(checkpoint: str, texts: Sequence[str], device: str = "cpu") -> n
             parts.append(output.get("text_embeds", output.get("pooler_output")).float().cpu())
             advance(len(encoded))
     return torch.nn.functional.normalize(torch.cat(parts)).numpy()
+
+
+def embed_texts(checkpoint: str, texts: Sequence[str], device: str = "cpu") -> np.ndarray:
+    """float32 [texts, width], of unit length, in the space that the checkpoint's image embeddings share."""
+    require_consent(checkpoint)
+    folder = checkpoint_folder(checkpoint, "tokenizer.json")
+    tower = load_pretrained(checkpoint, {"siglip": "SiglipTextModel", "clip": "CLIPTextModelWithProjection"})
+
+    def is_whole(file: Path) -> bool:
+        with suppress(OSError, ValueError, EOFError):
+            return len(np.load(file)) == len(texts)
+        return False
+
+    with cache_entry("texts", f"{key_of(fingerprint(tower), texts)}.npy", is_whole) as (file, ready):
+        if not ready:
+            with atomic(file) as draft, draft.open("wb") as out:
+                np.save(out, _embed(tower, folder, texts, device))
+    return np.load(file)

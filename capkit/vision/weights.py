@@ -1,80 +1,95 @@
-"""Find an extractor's public weights, and hold them to the ones that a model was trained on."""
+"""Build an extractor by name, and hold its weights to the ones that a model was trained on."""
 
 import hashlib
-import logging
+import importlib
+import re
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from capkit.config import ExtractorSpec
+from capkit.checkpoints import EXTRACTORS, locate_weights, require_consent
+from capkit.config import TUNED, ExtractorSpec, PartSpec, Preprocessing, VisionSettings
 from capkit.errors import CapkitError
-from capkit.vision.extractors.siglip import DEFAULT_CHECKPOINT, SiglipExtractor
+from capkit.models.storage import read_tensors
+from capkit.vision.extractors.common import Extractor
 
-log = logging.getLogger(__name__)
-
-EXTRACTORS = ("siglip",)
-_FILES = ("config.json", "model.safetensors")
-
-
-def _download(checkpoint: str, file: str) -> Path:
-    import huggingface_hub
-
-    try:
-        # A cached copy is used without asking the hub, so that offline runs do not wait.
-        if not isinstance(path := huggingface_hub.try_to_load_from_cache(checkpoint, file), str):
-            log.info("Downloading %s of %s.", file, checkpoint)
-            path = huggingface_hub.hf_hub_download(checkpoint, file)
-    except Exception as error:  # the hub's client lets its HTTP library's errors through
-        raise CapkitError(
-            f"Cannot get {checkpoint} from the Hugging Face Hub ({type(error).__name__}), and it is not a folder. "
-            f"Check the connection, or copy its {' and '.join(_FILES)} to a folder and give that with --weights."
-        ) from error
-    return Path(path)
+_CLASSES = {
+    "siglip": "contrastive.Contrastive",
+    "clip": "contrastive.Contrastive",
+    "context": "contrastive.Context",
+    "resnet": "resnet.ResNet",
+    "detr": "detr.Detr",
+    "faster-rcnn": "faster_rcnn.FasterRcnn",
+}
 
 
-def _load_tower(checkpoint: str) -> Any:
-    folder = Path(checkpoint)
-    if not folder.is_dir():
-        for file in _FILES:
-            folder = _download(checkpoint, file).parent
-    import transformers
-
-    transformers.logging.set_verbosity_error()  # it would list the text tower's weights as unused
-    transformers.logging.disable_progress_bar()
-    try:
-        tower, report = transformers.SiglipVisionModel.from_pretrained(
-            folder, use_safetensors=True, dtype="float32", output_loading_info=True
-        )
-    except Exception as error:  # transformers and safetensors share no error class
-        raise CapkitError(f"Cannot load SigLIP from {folder}: {str(error).splitlines()[0]}") from error
-    if report["missing_keys"]:
-        raise CapkitError(f"{checkpoint} is not a SigLIP checkpoint: it lacks {min(report['missing_keys'])}.")
-    return tower
+def _digest(tensor: Tensor) -> bytes:
+    return hashlib.sha256(tensor.detach().contiguous().numpy()).digest()
 
 
 def fingerprint(module: nn.Module) -> str:
     """A digest of the weights' values alone, since their names change between versions of transformers."""
-    digests = sorted(hashlib.sha256(weight.detach().contiguous().numpy()).digest() for weight in module.parameters())
-    return hashlib.sha256(b"".join(digests)).hexdigest()
+    tensors = (each for each in module.state_dict().values() if each.is_floating_point())
+    return hashlib.sha256(b"".join(sorted(map(_digest, tensors)))).hexdigest()
 
 
-def new_extractor(name: str, weights: str | None = None) -> tuple[ExtractorSpec, nn.Module]:
-    """Load an extractor by name, and describe it. `weights` is a hub name or a folder."""
-    if name not in EXTRACTORS:
-        raise CapkitError(f"There is no extractor named {name!r}. Choose from: {', '.join(EXTRACTORS)}.")
-    checkpoint = weights or DEFAULT_CHECKPOINT
-    if Path(checkpoint).is_dir():
-        checkpoint = str(Path(checkpoint).resolve())
-    module = SiglipExtractor(_load_tower(checkpoint)).eval().requires_grad_(False)
-    return ExtractorSpec("siglip", checkpoint, fingerprint(module), module.preprocessing, module.sources), module
+def stable_names(parameters: Iterable[nn.Parameter]) -> dict[str, nn.Parameter]:
+    """Name each weight after its pretrained values, for the same reason. Tuned weights are stored under these names."""
+    named, seen = {}, Counter[str]()
+    for parameter in parameters:
+        seen[name := _digest(parameter).hex()[:24]] += 1
+        named[f"{name}-{seen[name]}"] = parameter
+    return named
 
 
-def load_extractor(spec: ExtractorSpec) -> nn.Module:
-    found, module = new_extractor(spec.name, spec.checkpoint)
-    if found.identity != spec.identity:
+def _build(checkpoints: dict[str, str], settings: VisionSettings) -> tuple[ExtractorSpec, Extractor]:
+    parts = {}
+    for name, checkpoint in checkpoints.items():
+        require_consent(checkpoint)
+        module, _, kind = _CLASSES[name].partition(".")
+        parts[name] = getattr(importlib.import_module(f"capkit.vision.extractors.{module}"), kind)(checkpoint, settings)
+    extractor = Extractor(parts).eval().requires_grad_(False)
+    specs = tuple(PartSpec(name, checkpoints[name], fingerprint(part)) for name, part in parts.items())
+    return ExtractorSpec(specs, Preprocessing(extractor.size, "bicubic"), extractor.sources, settings), extractor
+
+
+def new_extractor(
+    names: str, weights: str | None = None, settings: VisionSettings | None = None
+) -> tuple[ExtractorSpec, Extractor]:
+    """Load an extractor such as `siglip` or `detr+resnet`, and describe it."""
+    chosen = re.split(r"\s*\+\s*", names.strip())
+    if not set(chosen) <= EXTRACTORS.keys() or len(set(chosen)) < len(chosen):
         raise CapkitError(
-            f"The weights in {spec.checkpoint} are not those whose features this model was trained on, so its "
-            "captions would be nonsense. Give the original checkpoint with --weights."
+            f"There is no extractor named {names!r}. Choose from {', '.join(EXTRACTORS)}, or join several with +. "
+            "Another checkpoint goes in --weights."
         )
-    return module
+    return _build(locate_weights({name: EXTRACTORS[name] for name in chosen}, weights), settings or VisionSettings())
+
+
+def load_pretrained_extractor(spec: ExtractorSpec) -> Extractor:
+    """The extractor as it was before any tuning."""
+    found, extractor = _build({part.name: part.checkpoint for part in spec.parts}, spec.settings)
+    for ours, theirs in zip(spec.parts, found.parts, strict=True):
+        if ours.fingerprint != theirs.fingerprint:
+            raise CapkitError(
+                f"The weights in {ours.checkpoint} are not those whose features this model was trained on, so its "
+                "captions would be nonsense. Give the original checkpoint with --weights."
+            )
+    if (found.preprocessing, found.sources) != (spec.preprocessing, spec.sources):
+        raise CapkitError(f"The {spec.name} extractor does not have the sizes that the model's config.json gives it.")
+    return extractor
+
+
+def load_extractor(spec: ExtractorSpec) -> Extractor:
+    extractor = load_pretrained_extractor(spec)
+    if spec.tuning:
+        stored, parameters = read_tensors(Path(spec.tuning.file)), stable_names(extractor.parameters())
+        for name, parameter in parameters.items():
+            if (tuned := stored.get(f"{TUNED}.{name}")) is None or tuned.shape != parameter.shape:
+                raise CapkitError(f"{spec.tuning.file} lacks some of its tuned extractor's weights. Copy it again.")
+            with torch.no_grad():
+                parameter.copy_(tuned)
+    return extractor

@@ -5,7 +5,7 @@ import ctypes
 import pytest
 import torch
 
-from capkit.runtime.gpus import gpus
+from capkit.gpus import gpus
 from capkit_kernels.lowering import REFERENCE
 from tests.kernel_cases import dlgm_inputs, lcpm_inputs
 

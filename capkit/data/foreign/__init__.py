@@ -9,12 +9,11 @@ import h5py
 import numpy as np
 
 from capkit.config import SourceSpec
-from capkit.data.caption_files import Photo
-from capkit.data.dataset import some_of
-from capkit.data.features import Features, Source, stack
+from capkit.data.caption_files import Photo, read_text
+from capkit.data.features import Features, Source, padded_to, stack
 from capkit.data.foreign.layouts import REGIONS, Arrays, Layout, open_layouts
 from capkit.data.store import STORE_FORMAT, StoreHeader, filling_store, write_rows
-from capkit.errors import CapkitError
+from capkit.errors import CapkitError, some_of
 from capkit.files import key_of
 from capkit.progress import progress
 
@@ -40,6 +39,24 @@ def _read(layout: Layout, key: str) -> Arrays:
     return arrays
 
 
+def read_classes(path: Path) -> list[str]:
+    """One name on each line. A first line for the background may be there or not."""
+    names = [line.strip() for line in read_text(path).split("\n") if line.strip()]
+    return names[1:] if names and names[0].strip("_").lower() == "background" else names
+
+
+def _labels(layout: Layout, key: str, classes: int) -> np.ndarray:
+    try:
+        objects = layout.class_probabilities(key)[:, 1:]
+    except KeyError:
+        raise CapkitError(f"{layout.path} has no {key}_cls_prob, so its regions have no classes.") from None
+    if objects.shape[1] != classes:
+        raise CapkitError(
+            f"{layout.path} has {objects.shape[1]} classes besides the background, and the list {classes}."
+        )
+    return objects.argmax(1)
+
+
 def _naming(layouts: Sequence[Layout], photos: Sequence[Photo]) -> Callable[[Photo], str]:
     """Tools name a photo by its COCO id or, for Flickr, by its file's stem or its running number."""
     schemes: list[Callable[[Photo], str]] = [lambda photo: str(photo.id), lambda photo: Path(photo.name).stem]
@@ -58,14 +75,18 @@ def _naming(layouts: Sequence[Layout], photos: Sequence[Photo]) -> Callable[[Pho
 class ForeignFeatures:
     """Files that hold different sources are joined, and files that hold the same one are shards of it."""
 
-    def __init__(self, names: Sequence[str], photos: Sequence[Photo], max_regions: int) -> None:
+    def __init__(
+        self, names: Sequence[str], photos: Sequence[Photo], max_regions: int, classes: Sequence[str] = ()
+    ) -> None:
         groups: dict[SourceSpec, list[Layout]] = {}
         for layout in (each for name in names for each in open_layouts(name)):
             if not layout.keys:
                 raise CapkitError(f"{layout.path} holds no features.")
             [(name, array)] = _read(layout, min(layout.keys)).items()
             tokens = max_regions if name == REGIONS else len(array)
-            groups.setdefault(SourceSpec(name, tokens, array.shape[1], name == REGIONS), []).append(layout)
+            groups.setdefault(
+                SourceSpec(name, tokens, array.shape[1], name == REGIONS, False, tuple(classes) * (name == REGIONS)), []
+            ).append(layout)
         self.sources = tuple(sorted(groups, key=lambda source: source.name))
         if len({source.name for source in groups}) < len(groups):
             raise CapkitError(f"{some_of(names)} hold the same kind of feature at different sizes. Give one of them.")
@@ -90,15 +111,18 @@ class ForeignFeatures:
                     f"In {holders[0].path}, {photo.id} has {list(array.shape)} {source.name}, unlike the rest."
                 )
             self.cut += len(array) > source.tokens
-            tokens = np.pad(array[: source.tokens], ((0, max(0, source.tokens - len(array))), (0, 0)))
-            features[source.name] = Source(tokens.astype(np.float16), np.arange(source.tokens) < len(array))
+            labels = _labels(holders[0], naming(photo), len(source.classes)) if source.classes else None
+            whole = Source(array.astype(np.float16), np.ones(len(array), bool), None, labels)
+            features[source.name] = padded_to(whole, source.tokens)
         return features
 
 
-def import_features(photos: Sequence[Photo], names: Sequence[str], out: Path, max_regions: int) -> None:
+def import_features(
+    photos: Sequence[Photo], names: Sequence[str], out: Path, max_regions: int, classes: Path | None
+) -> None:
     """Copy these photos' features into a store, resuming where an earlier run stopped."""
     photos = sorted(photos, key=lambda photo: photo.name)
-    foreign = ForeignFeatures(names, photos, max_regions)
+    foreign = ForeignFeatures(names, photos, max_regions, read_classes(classes) if classes else ())
     header = StoreHeader(STORE_FORMAT, foreign.sources, None, "fp32", foreign.origin)
     with (
         filling_store(out, header, [photo.name for photo in photos], [1] * len(photos)) as (target, rows),

@@ -39,6 +39,10 @@ class Layout(ABC):
     @abstractmethod
     def read(self, key: str) -> Arrays: ...
 
+    def class_probabilities(self, key: str) -> np.ndarray:
+        """[regions, classes], with the background first."""
+        raise KeyError(f"{key}_cls_prob")
+
 
 class Hdf5Layout(Layout):
     """M², DLCT and RSTNet name their arrays <id>_<kind>. Xmodal-Ctx has an array or a group at <id>."""
@@ -54,6 +58,9 @@ class Hdf5Layout(Layout):
             raise CapkitError(f"Choose which features of {path.name} to use: --features {choices}")
         self.kind = kind or next(iter(kinds), None)
         self.keys = set(found[self.kind] if self.kind else names)
+
+    def class_probabilities(self, key: str) -> np.ndarray:
+        return self.file[f"{key}_cls_prob"][()]
 
     def read(self, key: str) -> Arrays:
         if self.kind:

@@ -102,6 +102,19 @@ def widen(model: ir.Model) -> None:
                 value.const_value = ir.tensor(value.const_value.numpy().astype(np.float32), name=value.name)
 
 
+def external_files(path: Path) -> set[str]:
+    """The files that a graph takes tensors from."""
+    model = ir.load(path, "protobuf")
+    nodes = [
+        node
+        for graph in (model.graph, *model.functions.values())
+        for node in ir.traversal.RecursiveGraphIterator(graph)
+    ]
+    tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+    tensors += [each.value for node in nodes for each in node.attributes.values()]
+    return {str(each.location) for each in tensors if isinstance(each, ir.ExternalTensor)}
+
+
 def save(model: ir.Model, path: Path) -> list[Path]:
     """Write the graph, and its weights beside it. Returns both files."""
     common.RemoveUnusedNodesPass()(model)

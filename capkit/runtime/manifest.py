@@ -1,5 +1,6 @@
 """An export's `manifest.json`: all that a program needs to know to run the graphs beside it."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,8 +9,8 @@ import msgspec
 
 from capkit.config import Count, ExtractorSpec, ModelConfig, Precision, Settings
 from capkit.errors import CapkitError
-from capkit.files import decode_versioned, file_digest, key_of
-from capkit.runtime.base import Stage
+from capkit.files import decode_versioned, file_digest, is_marked, key_of, mark, require_inside
+from capkit.runtime.base import NEXT, Stage
 from capkit.runtime.pipeline import Beam
 
 EXPORT_FORMAT = 1
@@ -25,6 +26,10 @@ class TensorSpec(Settings):
     dtype: ElementType
     shape: tuple[Count, ...]  # after the batch axis
 
+    def __post_init__(self) -> None:
+        if math.prod(self.shape) > 2**27:
+            raise ValueError(f"{self.name} has the absurd shape {list(self.shape)}")
+
 
 class StoredFile(Settings):
     path: Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]  # below the export's folder
@@ -36,11 +41,19 @@ class StoredFile(Settings):
         return cls(file.relative_to(folder).as_posix(), file.stat().st_size, file_digest(file))
 
     def inside(self, folder: Path, verify: bool = False) -> Path:
-        """The file's path, once it is known to be whole. Hashing is optional, since it costs more than loading."""
-        file = folder / self.path
-        if not file.is_file() or file.stat().st_size != self.size or (verify and file_digest(file) != self.sha256):
-            raise CapkitError(f"{file} is missing, cut off or not the file in {MANIFEST_FILE}. Copy or export again.")
-        return file
+        """The file's path, once it is known to be whole.
+
+        Hashing costs more than loading, so without `verify` a file is hashed again only after it has changed.
+        """
+        require_inside(file := folder / self.path, folder)
+        if file.is_file() and (status := file.stat()).st_size == self.size:
+            seen = key_of(self.sha256, status.st_dev, status.st_ino, status.st_ctime_ns)
+            if not verify and is_marked(seen):
+                return file
+            if file_digest(file) == self.sha256:
+                mark(seen)
+                return file
+        raise CapkitError(f"{file} is missing, cut off or not the file in {MANIFEST_FILE}. Copy or export again.")
 
 
 class Graph(Settings):
@@ -119,6 +132,21 @@ class Manifest(Settings):
     graphs: dict[Precision, GraphSet]
     engines: tuple[EngineSet, ...] = ()
 
+    def __post_init__(self) -> None:
+        """Buffers are sized from these shapes, and then written through raw addresses, so they must agree."""
+        for graphs in self.graphs.values():
+            known: dict[str, object] = {}
+            if self.model:
+                known["logits"] = "float32", (self.beam, len(self.model.vocabulary))
+                known["tokens"] = "int64", (self.beam, self.model.architecture.max_length)
+            if self.extractor:
+                known["pixels"] = "uint8", (size := self.extractor.preprocessing.size, size, 3)
+            for spec in (spec for graph in graphs.stages.values() for spec in graph.inputs + graph.outputs):
+                if known.setdefault(spec.name.removeprefix(NEXT), (spec.dtype, spec.shape)) != (spec.dtype, spec.shape):
+                    raise ValueError(f"{spec.name} does not fit the rest of the manifest")
+        if any(each.precision not in self.graphs for each in self.engines):
+            raise ValueError("it lists engines without their graphs")
+
 
 @dataclass(frozen=True)
 class GraphFile:
@@ -134,7 +162,7 @@ class Export:
 
     @classmethod
     def read(cls, folder: Path) -> "Export":
-        file = folder / MANIFEST_FILE
+        require_inside(file := folder / MANIFEST_FILE, folder)
         return cls(folder, decode_versioned(file.read_bytes(), Manifest, EXPORT_FORMAT, file))
 
     def changed(self, **fields: object) -> "Export":

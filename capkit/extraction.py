@@ -1,21 +1,21 @@
 """Fill a feature store from a data set's photos, resuming where an earlier run stopped."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 
+from capkit.choice import Request, open_runtime
 from capkit.config import ExtractorSpec, Precision
 from capkit.data.dataset import Dataset
-from capkit.data.features import Features
-from capkit.data.images import load_pixels
+from capkit.data.features import Features, with_boxes_in_pixels
+from capkit.data.images import open_photo, squash
 from capkit.data.prefetch import load_batches
 from capkit.data.store import STORE_FORMAT, StoreHeader, filling_store, write_rows
 from capkit.errors import PhotoError
 from capkit.progress import progress
-from capkit.runtime.choice import Request, open_runtime
 from capkit.runtime.pipeline import Pipeline
 from capkit.team import team
 
@@ -36,15 +36,24 @@ def extract_dataset(
     names, paths = [photo.name for photo in photos], [dataset.path(photo) for photo in photos]
     sizes = [path.stat().st_size if path.is_file() else 0 for path in paths]
     crew, failures = team(), []
+
+    def load(row: int) -> tuple[np.ndarray, tuple[int, int]]:
+        image = open_photo(dataset.picture(photos[row]))
+        return squash(image, spec.preprocessing), image.size
+
+    def features_of(loaded: Iterable[tuple[np.ndarray, tuple[int, int]]]) -> Features:
+        pixels, dimensions = zip(*loaded, strict=True)
+        return with_boxes_in_pixels(extract(np.stack(pixels)), dimensions)
+
     with filling_store(out, header, names, sizes) if crew.leads else nullcontext((out, [])) as (target, rows):
         rows = crew.gather(rows)[0]
-        batches = load_batches(crew.share(rows), lambda row: load_pixels(paths[row], spec.preprocessing), batch)
+        batches = load_batches(crew.share(rows), load, batch)
         with progress("Extracting", len(names), len(names) - len(rows)) as advance:
             for _ in range(0, len(rows), batch * crew.size):
                 loaded = next(batches, [])
                 errors = [each for _, each in loaded if isinstance(each, PhotoError)]
                 good = {row: each for row, each in loaded if not isinstance(each, PhotoError)}
-                own = list(good), extract(np.stack(list(good.values()))) if good else {}, errors
+                own = list(good), features_of(good.values()) if good else {}, errors
                 for written, features, errors in crew.gather(own):  # HDF5 takes one writer
                     if written and crew.leads:
                         write_rows(target, written, features, [sizes[row] for row in written])
@@ -58,18 +67,13 @@ def extract_dataset(
 def extract_with(
     dataset: Dataset,
     out: Path,
-    extractor: str,
-    weights: str | None = None,
+    spec: ExtractorSpec,
     runtime: str = "auto",
     device: str | None = None,
     precision: str | None = None,
     batch: int | None = None,
 ) -> list[PhotoError]:
-    """`extract_dataset` with an extractor and a runtime chosen by name."""
-    from capkit.vision.weights import new_extractor
-
-    dataset.path(dataset.photos[0])  # a wrong --images is told before the weights are fetched
-    spec = new_extractor(extractor, weights)[0]
+    """`extract_dataset` on a runtime chosen by name."""
     chosen = open_runtime(Request(Pipeline(spec), None, runtime, team().device(device), precision, batch))
 
     def extract(pixels: np.ndarray) -> Features:

@@ -9,11 +9,11 @@ from functools import partial
 from capkit.config import Precision, parse_precision
 from capkit.errors import CapkitError, DisagreementError, UnavailableError
 from capkit.exporting.cache import CachedGraphs, captioner_key, export_for_engines
-from capkit.exporting.manifest import DEFAULT_MAX_BATCH, Export
 from capkit.files import is_marked, key_of, mark
+from capkit.gpus import gpus, resolve_device, torch_device
 from capkit.runtime.base import Runtime
-from capkit.runtime.gpus import gpus, resolve_device, torch_device
 from capkit.runtime.host import Device, HostDevice
+from capkit.runtime.manifest import DEFAULT_MAX_BATCH, Export
 from capkit.runtime.pipeline import Pipeline
 
 log = logging.getLogger(__name__)

@@ -3,10 +3,8 @@
 from dataclasses import dataclass, replace
 
 from capkit.data.vocabulary import Vocabulary
+from capkit.decoding import IMPOSSIBLE
 from capkit.runtime.base import Runtime
-
-# The log-probability of what must not be chosen. It is finite, since TopK on a GPU may mishandle infinities.
-IMPOSSIBLE = -1e9
 
 
 @dataclass(frozen=True, slots=True)

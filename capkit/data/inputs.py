@@ -1,0 +1,55 @@
+"""What `capkit caption` was given, as one stream of pictures."""
+
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from capkit.data.images import PHOTO_SUFFIXES, PhotoLike, files_under
+from capkit.data.video import VIDEO_SUFFIXES, is_video, sample_frames
+from capkit.errors import PhotoError
+
+log = logging.getLogger(__name__)
+
+STANDARD_INPUT = "-"
+
+
+class Picture(NamedTuple):
+    name: str
+    content: PhotoLike
+    start: float | None = None
+    end: float | None = None
+
+
+class Inputs:
+    """Videos in a folder are taken only if a frame rate is given."""
+
+    def __init__(self, paths: Sequence[str], fps: float | None) -> None:
+        self.names: list[str] = []
+        self.fps, self.failures = fps or 1.0, 0
+        for path in paths:
+            if path == STANDARD_INPUT or not Path(path).is_dir():
+                self.names.append(path)
+            elif found := files_under(Path(path), PHOTO_SUFFIXES | VIDEO_SUFFIXES if fps else PHOTO_SUFFIXES):
+                self.names += map(str, found)
+            else:
+                self.fail(PhotoError(f"{path} holds no photos. For its videos, pass --fps."))
+        self.has_videos = any(is_video(Path(name)) for name in self.names)
+
+    def fail(self, error: PhotoError) -> None:
+        log.error("%s", error)
+        self.failures += 1
+
+    def __iter__(self) -> Iterator[Picture]:
+        for name in self.names:
+            if name == STANDARD_INPUT:
+                yield Picture(name, sys.stdin.buffer.read())
+            elif not is_video(Path(name)):
+                yield Picture(name, name)
+            else:
+                try:
+                    for start, end, frame in sample_frames(Path(name), self.fps):
+                        yield Picture(name, frame, round(start, 3), round(end, 3))
+                except PhotoError as error:
+                    self.fail(error)

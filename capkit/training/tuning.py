@@ -1,0 +1,56 @@
+"""Training from photos, with the extractor inside the model."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+from torch import nn
+
+from capkit.config import TUNED, ExtractorSpec, ModelConfig
+from capkit.data.dataset import Dataset
+from capkit.data.features import Features, Source
+from capkit.data.images import load_pixels
+from capkit.data.store import STORE_FORMAT, StoreHeader
+from capkit.models.captioner import Captioner, Memory
+from capkit.vision.weights import load_pretrained_extractor, stable_names
+
+PIXELS = "pixels"
+
+
+class PhotoStore:
+    """Stands in for a feature store, and gives pixels as the only source."""
+
+    def __init__(self, dataset: Dataset, spec: ExtractorSpec) -> None:
+        self.dataset, self.preprocessing = dataset, spec.preprocessing
+        self.header = StoreHeader(STORE_FORMAT, spec.sources, spec, "fp32")
+        self._rows = {photo.name: row for row, photo in enumerate(dataset.photos)}
+
+    def rows(self, names: Sequence[str]) -> np.ndarray:
+        return np.array([self._rows[name] for name in names], np.int64)
+
+    def read(self, rows: np.ndarray) -> Features:
+        pictures = (self.dataset.picture(self.dataset.photos[row]) for row in rows)
+        pixels = np.stack([load_pixels(each, self.preprocessing) for each in pictures])
+        return {PIXELS: Source(pixels, np.ones((len(rows), 1), bool))}
+
+
+class TunableCaptioner(Captioner):
+    """The extractor stays in evaluation mode: a small batch would spoil its normalisation's statistics."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        assert config.extractor
+        # In a tuple, torch does not see it, and its weights are stored only under their stable names.
+        self._network = (load_pretrained_extractor(config.extractor),)
+        self.add_module(TUNED, nn.ParameterDict(stable_names(self._network[0].parameters())))
+
+    def place(self, device: str) -> Self:
+        self._network[0].to(device)
+        return super().place(device)
+
+    def see(self, features: Features) -> Features:
+        others = {name: source for name, source in features.items() if name != PIXELS}
+        return {**others, **self._network[0](features[PIXELS].tokens)} if PIXELS in features else features
+
+    def encode(self, features: Features) -> Memory:
+        return super().encode(self.see(features))

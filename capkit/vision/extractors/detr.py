@@ -1,0 +1,30 @@
+"""DETR as a region extractor: its last decoder layer's output for the most confident queries."""
+
+import torch
+from torch import Tensor
+
+from capkit.config import SourceSpec, VisionSettings
+from capkit.data.features import Features
+from capkit.vision.extractors.common import IMAGENET, Part, best_regions, rows_of
+from capkit.vision.hub import load_pretrained
+
+
+class Detr(Part):
+    def __init__(self, checkpoint: str, settings: VisionSettings) -> None:
+        super().__init__(*IMAGENET)
+        self.network = load_pretrained(checkpoint, {"detr": "DetrForObjectDetection"}, attn_implementation="eager")
+        config, self.settings, self.size = self.network.config, settings, settings.detector_size or 512
+        self.count = min(settings.regions, config.num_queries)
+        classes = tuple(config.id2label.get(index, "N/A") for index in range(config.num_labels))
+        self.sources = (SourceSpec("regions", self.count, config.d_model, varying=True, boxes=True, classes=classes),)
+
+    def forward(self, images: Tensor) -> Features:
+        output = self.network(pixel_values=self.normalised(images))
+        confidence, labels = (
+            each[..., 0] for each in output.logits.float().softmax(-1)[..., :-1].topk(1)
+        )  # the last class is "no object"
+        scores, chosen = confidence.topk(self.count)
+        centres, sizes = rows_of(output.pred_boxes.float(), chosen).chunk(2, -1)
+        boxes = torch.cat([centres - sizes / 2, centres + sizes / 2], -1).clamp(0, 1)
+        regions = rows_of(output.last_hidden_state, chosen), boxes, labels.gather(1, chosen), scores
+        return {"regions": best_regions(*regions, self.settings.threshold, self.settings.least_regions)}
