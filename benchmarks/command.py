@@ -53,7 +53,7 @@ def main() -> None:
     }
     for name, command in commands.items():
         _, *runs = (_run(command) for _ in range(given.runs + 1))  # the first fills caches
-        seconds, megabytes = (median(run[part] for run in runs) for part in (0, 1))  # type: ignore[type-var]
+        seconds, megabytes = median(run[0] for run in runs), median(run[1] for run in runs)
         print(json.dumps({"command": name, "seconds": round(seconds, 3), "peak_mb": round(megabytes)}), flush=True)
     for count in given.folders:
         with tempfile.TemporaryDirectory() as folder:

@@ -14,7 +14,7 @@ import numpy as np
 from capkit.metrics.scores import bootstrap_interval
 
 PLAIN = ("model.encoder=plain", "model.decoder=plain")
-SHARED = ("scst.epochs=0", "pretrained_words=true", "xe.epochs=4")
+SHARED = ("scst.epochs=0", "pretrained_words=true")
 # Each row is a run's name and its settings. Each pair is a difference to test: the first row less the second.
 ABLATIONS = {"baseline": PLAIN, "lrem": ("model.decoder=plain",), "dmgd": ("model.encoder=plain",), "both": ()}
 ABLATION_PAIRS = (("lrem", "baseline"), ("dmgd", "baseline"), ("both", "baseline"), ("both", "lrem"), ("both", "dmgd"))
@@ -71,9 +71,9 @@ def main() -> None:
     if not (store := given.work / f"{extractor}.h5").exists():
         capkit("extract", *data, "--extractor", extractor, "--out", store, "--runtime=torch", "--precision=bf16")
     if regions:
-        compare([*data, "--features", store], given.work, REGIONS, REGION_PAIRS, "xe.batch=20")
+        compare([*data, "--features", store], given.work, REGIONS, REGION_PAIRS, "xe.epochs=4", "xe.batch=20")
     else:
-        compare([*data, "--features", store], given.work, ABLATIONS, ABLATION_PAIRS)
+        compare([*data, "--features", store], given.work, ABLATIONS, ABLATION_PAIRS, "xe.epochs=3")
 
 
 if __name__ == "__main__":

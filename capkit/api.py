@@ -197,8 +197,8 @@ def load(
     `batch` is the most photos that run together. `weights` is a folder or hub name for the extractor's weights.
     `trust_engines` runs an export's TensorRT engines even if they were built elsewhere: they are executable code.
     """
-    first, *partners = [model] if isinstance(model, str | os.PathLike) else model or [None]
+    first, *partners = [model] if isinstance(model, str | os.PathLike) else model or [BUNDLED_MODEL]
     config, found = locate(first, beam, weights)
-    pipeline = replace(found.pipeline, partners=tuple(_partner(config, folder) for folder in partners if folder))
+    pipeline = replace(found.pipeline, partners=tuple(_partner(config, folder) for folder in partners))
     request = Request(pipeline, found.export, runtime, device, precision, batch, trust_engines)
     return LoadedModel(config, request.pipeline, open_runtime(request))

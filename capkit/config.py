@@ -6,7 +6,7 @@ from typing import Annotated, Literal, cast, get_args
 import msgspec
 from msgspec.structs import replace
 
-from capkit.checkpoints import locate_weights
+from capkit.checkpoints import EXTRACTORS, locate_weights
 from capkit.errors import CapkitError
 from capkit.files import decode_versioned, require_inside
 
@@ -34,7 +34,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A typed record in which an unknown key is an error."""
 
 
-class SourceSpec(Settings):
+class SourceSpec(Settings, frozen=True):
     """One named kind of feature. `varying` says that photos fill different numbers of its `tokens`."""
 
     name: Annotated[str, msgspec.Meta(pattern="^[a-z][a-z0-9_]*$")]
@@ -53,14 +53,14 @@ class SourceSpec(Settings):
         return replace(self, boxes=False, classes=self.classes if labels else ())
 
 
-class Preprocessing(Settings):
+class Preprocessing(Settings, frozen=True):
     """The upright RGB photo is squashed to `size` squared. The extractor takes its bytes, and does the rest."""
 
     size: Annotated[int, msgspec.Meta(ge=1, le=4096)]
     resample: Literal["bilinear", "bicubic"]
 
 
-class VisionSettings(Settings):
+class VisionSettings(Settings, frozen=True):
     detector_size: Annotated[int, msgspec.Meta(ge=32, le=2048, multiple_of=32)] | None = None  # by default its own
     regions: Annotated[int, msgspec.Meta(ge=1, le=300)] = 36
     threshold: Share = 0.1  # less confident regions are masked,
@@ -73,22 +73,26 @@ class VisionSettings(Settings):
     )
 
 
-class PartSpec(Settings):
+class PartSpec(Settings, frozen=True):
     """`checkpoint` says where to find a network's weights, and `fingerprint` which weights they must be."""
 
-    name: Literal["siglip", "clip", "resnet", "detr", "faster-rcnn", "context"]
+    name: str
     checkpoint: str
     fingerprint: str
 
+    def __post_init__(self) -> None:
+        if self.name not in EXTRACTORS:
+            raise ValueError(f"this capkit has no extractor named {self.name!r}")
 
-class Tuning(Settings):
+
+class Tuning(Settings, frozen=True):
     """A tuned extractor's weights are in its model's own file. `Pipeline.of_model` fills in the path and the digest."""
 
     file: str
     digest: str = ""
 
 
-class ExtractorSpec(Settings):
+class ExtractorSpec(Settings, frozen=True):
     parts: Annotated[tuple[PartSpec, ...], msgspec.Meta(min_length=1)]
     preprocessing: Preprocessing
     sources: tuple[SourceSpec, ...]
@@ -110,7 +114,7 @@ class ExtractorSpec(Settings):
         return replace(self, parts=tuple(replace(part, checkpoint=places[part.name]) for part in self.parts))
 
 
-class Architecture(Settings):
+class Architecture(Settings, frozen=True):
     """LREGT at the paper's size by default. A plain encoder with a plain decoder is the standard Transformer."""
 
     width: Size = 512
@@ -160,12 +164,12 @@ class Architecture(Settings):
         return self.encoder == "lrem" and self.lcpm == "mixer"
 
 
-class LabelVectors(Settings):
+class LabelVectors(Settings, frozen=True):
     origin: str
     width: Size
 
 
-class ModelConfig(Settings):
+class ModelConfig(Settings, frozen=True):
     format_version: int
     architecture: Architecture
     sources: Annotated[tuple[SourceSpec, ...], msgspec.Meta(min_length=1)]

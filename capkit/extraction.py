@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +45,8 @@ def extract_dataset(
         pixels, dimensions = zip(*loaded, strict=True)
         return with_boxes_in_pixels(extract(np.stack(pixels)), dimensions)
 
-    with filling_store(out, header, names, sizes) if crew.leads else nullcontext((out, [])) as (target, rows):
+    with ExitStack() as held:
+        target, rows = held.enter_context(filling_store(out, header, names, sizes)) if crew.leads else (out, [])
         rows = crew.gather(rows)[0]
         batches = load_batches(crew.share(rows), load, batch)
         with progress("Extracting", len(names), len(names) - len(rows)) as advance:

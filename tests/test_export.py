@@ -65,6 +65,19 @@ def test_the_check_notices_other_weights_and_mixed_up_rows():
         check_runtime(runtime, reference, None, model.config, [1, 8])
 
 
+def test_the_check_notices_a_state_that_is_not_carried_over():
+    model = tiny_model()
+    reference, runtime = record_captioner(eager(model, 3), model.config), eager(model, 3)
+
+    def step():
+        runtime.run("step")
+        runtime.tensors["ancestors"] = runtime.tensors["ancestors"].flip(1)
+
+    runtime.step = step
+    with pytest.raises(DisagreementError, match="strays"):
+        check_runtime(runtime, reference, None, model.config, [2])
+
+
 def test_an_export_that_fails_its_check_leaves_nothing(cli, tmp_path):
     save_model(tiny_model(encoder_layers=1, decoder_layers=1), tmp_path / "model")
     with mock.patch.dict("capkit.exporting.reference.TOLERANCES", fp32=(0, 0)):

@@ -54,6 +54,8 @@ def faster_rcnn(depth, size, proposals, classes=7):
     def to_spread(spread):
         def rescale(module, inputs, output):
             module.weight *= spread / output.std()
+            if module is network.roi_heads.box_predictor.cls_score:  # or one class would win everywhere
+                module.bias -= module.forward(*inputs).mean(0)
             hooks.pop(module).remove()
             return module.forward(*inputs)
 

@@ -114,11 +114,11 @@ class Benchmark:
     def run(self, runtimes: Sequence[str], precisions: Sequence[str], batches: Sequence[int]) -> list[Result]:
         """With no `runtimes`, every one that works here."""
         results: list[Result] = []
-        for name, precision in itertools.product(runtimes or RUNTIMES, precisions or [None]):
+        for name, precision in itertools.product(runtimes or RUNTIMES, [*precisions] or [""]):
             try:
                 # A stream is cut into batches of the runtime's largest size, so each size needs its own runtime.
                 for sizes in [[each] for each in batches] if self.batches_per_call > 1 else [batches]:
-                    request = replace(self.request, runtime=name, precision=precision, batch=max(sizes))
+                    request = replace(self.request, runtime=name, precision=precision or None, batch=max(sizes))
                     results += self.time_runtime(open_runtime(request), sizes)
             except UnavailableError as error:
                 if isinstance(error, DisagreementError) or (runtimes and len(precisions) <= 1):

@@ -45,7 +45,8 @@ def measure(
         return 1000 * (time.perf_counter() - start) / batches
 
     first, *_ = (timed() for _ in range(_WARM_UP_CALLS))
-    times, deadline = [], time.perf_counter() + seconds
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
     while len(times) < _FEWEST_CALLS or (time.perf_counter() < deadline and len(times) < _MOST_CALLS):
         times.append(timed())
     p50, p99 = (round(float(each), 3) for each in np.percentile(times, [50, 99]))

@@ -57,7 +57,9 @@ def result_writer(out: TextIO, kind: str, named: bool, timed: bool) -> Iterator[
         elif kind == "jsonl":
             print(result.as_json(), file=out)
         elif kind == "csv":
-            table.writerow([_cell(result.image), _cell(result.caption), result.log_prob, *(times or ["", ""] * timed)])
+            table.writerow(
+                [_cell(result.image), _cell(result.caption), result.log_prob, *([*map(str, times)] or ["", ""] * timed)]
+            )
         elif kind == "vtt":
             print(f"\n{' --> '.join(map(_clock, times))}\n{html.escape(result.caption, quote=False)}", file=out)
         else:

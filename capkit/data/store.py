@@ -21,7 +21,7 @@ from capkit.files import atomic, decode_versioned, exclusive
 STORE_FORMAT = 1
 
 
-class StoreHeader(Settings):
+class StoreHeader(Settings, frozen=True):
     format_version: int
     sources: tuple[SourceSpec, ...]
     extractor: ExtractorSpec | None

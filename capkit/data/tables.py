@@ -74,7 +74,7 @@ def _add(table: Table, line: int, cells: Iterable[tuple[str, str]]) -> None:
         table.complain(line, str(error))
         return
     table.rows.append(
-        Row(line, files[0].replace("\\", "/"), by_role.get("caption", []), *by_role.get("split", [""])[:1], start, end)
+        Row(line, files[0].replace("\\", "/"), by_role.get("caption", []), by_role.get("split", [""])[0], start, end)
     )
 
 
@@ -127,7 +127,8 @@ def read_table(path: Path, text: str) -> Table | None:
                     line, f"it has {len(cells)} cells for {len(headers)} columns; quote any {delimiter!r} in a cell"
                 )
                 continue
-            cells[len(headers) - 1 :] = [f"{delimiter} ".join(cells[len(headers) - 1 :])]  # typed without quotes
+            before = cells[: len(headers) - 1]  # the caption was typed without quotes, so it is the rest of the line
+            cells = [*before, lines[line - 1].split(delimiter, len(before) + "".join(before).count(delimiter))[-1]]
         if [each.strip() for each in cells] != [each.strip() for each in headers]:  # tables pasted together repeat it
             _add(table, line, zip(headers, cells, strict=False))
     return table

@@ -132,14 +132,27 @@ def _forced_error(runtime: Runtime, reference: Reference, rows: np.ndarray, tole
 
 
 def _same_captions(runtime: Runtime, reference: Reference, rows: np.ndarray, tolerance: float) -> float:
-    """Search freely. Another caption is accepted only if the runtime's scores for it add up, and are as good."""
-    length = len(reference["words"])
-    run_search(runtime, length)
-    tokens, word_log_probs, scores = (array[:, 0] for array in runtime.read("tokens", "word_log_probs", "scores"))
-    gaps = np.abs(scores - reference["state/scores"][-1][rows, 0])
-    if not (np.allclose(word_log_probs.sum(1), scores, atol=1e-2) and np.median(gaps) <= length * tolerance):
+    """Search freely, and give the share of the reference's captions, or NaN for a fault.
+
+    A near tie may fall the other way and lead anywhere. So scores must agree up to and at the step where paths part.
+    """
+    length, together = len(reference["words"]), np.ones(len(rows), bool)
+    runtime.encode()
+    for step in range(1, length + 1):
+        runtime.step()
+        tokens, scores, ancestors = runtime.read("tokens", "scores", "ancestors")
+        wanted = {name: reference[f"state/{name}"][step][rows] for name in BEAM_STATE}
+        ignored = (wanted["scores"] < IMPOSSIBLE / 2) | ~together[:, None]
+        near = np.abs(scores - wanted["scores"]) <= (10 + step) * tolerance
+        same_words = (tokens == wanted["tokens"]).all(-1)
+        if not (ignored | (near & (~same_words | (ancestors == wanted["ancestors"]).all(-1)))).all():
+            return np.nan
+        together &= (ignored | same_words).all(1)
+    run_search(runtime, length)  # as in real use, which stops early
+    best, word_log_probs, best_scores = (each[:, 0] for each in runtime.read("tokens", "word_log_probs", "scores"))
+    if not np.allclose([word_log_probs.sum(1), scores[:, 0]], best_scores, atol=1e-2):
         return np.nan
-    return float((tokens == reference["state/tokens"][-1][rows, 0]).all(1).mean())
+    return float((best == wanted["tokens"][:, 0]).all(1).mean())
 
 
 def check_runtime(
@@ -172,7 +185,7 @@ def check_runtime(
             errors.append(error := _forced_error(runtime, reference, rows, tolerance))
             require(error <= tolerance, batch, f"log-probabilities differ by {error:.2g}, not {tolerance} at most")
             same.append(_same_captions(runtime, reference, rows, tolerance))
-            require(not np.isnan(same[-1]), batch, "its search finds captions with other scores")
+            require(not np.isnan(same[-1]), batch, "its search strays from torch's")
     return Agreement(
         runtime.name,
         tuple(batches),

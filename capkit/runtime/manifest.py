@@ -21,7 +21,7 @@ DEFAULT_MAX_BATCH = 64
 ElementType = Literal["bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32"]
 
 
-class TensorSpec(Settings):
+class TensorSpec(Settings, frozen=True):
     name: str
     dtype: ElementType
     shape: tuple[Count, ...]  # after the batch axis
@@ -31,7 +31,7 @@ class TensorSpec(Settings):
             raise ValueError(f"{self.name} has the absurd shape {list(self.shape)}")
 
 
-class StoredFile(Settings):
+class StoredFile(Settings, frozen=True):
     path: Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]  # below the export's folder
     size: int
     sha256: str
@@ -56,13 +56,13 @@ class StoredFile(Settings):
         raise CapkitError(f"{file} is missing, cut off or not the file in {MANIFEST_FILE}. Copy or export again.")
 
 
-class Graph(Settings):
+class Graph(Settings, frozen=True):
     files: Annotated[tuple[StoredFile, ...], msgspec.Meta(min_length=1)]  # the ONNX file, then its weights
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
 
 
-class Agreement(Settings):
+class Agreement(Settings, frozen=True):
     """How far a runtime was from torch in float32, at worst. docs/deployment.md defines the measures."""
 
     runtime: str
@@ -80,14 +80,14 @@ class Agreement(Settings):
         return ", ".join(text.format(value) for text, value in measures.items() if value is not None)
 
 
-class GraphSet(Settings):
+class GraphSet(Settings, frozen=True):
     stages: dict[Stage, Graph]
     check: Agreement | None
     # The stages again with DLGM and LCPM as plugin nodes. Only TensorRT's builder reads these.
     with_plugins: dict[Stage, Graph] = msgspec.field(default_factory=dict)
 
 
-class EngineTarget(Settings):
+class EngineTarget(Settings, frozen=True):
     """A plan runs only where all of these are the same."""
 
     library: str
@@ -100,7 +100,7 @@ class EngineTarget(Settings):
         return f"{self.library} {self.version} on {self.gpu or 'any GPU'} (sm{self.capability}, {self.platform})"
 
 
-class EngineSet(Settings):
+class EngineSet(Settings, frozen=True):
     target: EngineTarget
     precision: Precision
     built_from: str  # `Export.key_of_graphs`
@@ -120,7 +120,7 @@ class EngineSet(Settings):
         return f"{heading}, agree with torch: {self.check}.\n  Captioner at batch 1: {times}."
 
 
-class Manifest(Settings):
+class Manifest(Settings, frozen=True):
     format_version: int
     model: ModelConfig | None  # None in a cache entry that only extracts
     extractor: ExtractorSpec | None

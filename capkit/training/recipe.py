@@ -17,7 +17,7 @@ Whole = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 
 
-class StageSettings(Settings):
+class StageSettings(Settings, frozen=True):
     epochs: Whole = 19
     batch: Count = 10  # photos, each with all its captions, over all processes
     learning_rate: Rate = 1e-4
@@ -31,11 +31,11 @@ class StageSettings(Settings):
     keep_tokens: dict[str, Count] = msgspec.field(default_factory=dict)
 
 
-class CrossEntropySettings(StageSettings):
+class CrossEntropySettings(StageSettings, frozen=True):
     label_smoothing: Share = 0.0
 
 
-class SelfCriticalSettings(StageSettings):
+class SelfCriticalSettings(StageSettings, frozen=True):
     epochs: Whole = 31
     batch: Count = 20
     learning_rate: Rate = 5e-6
@@ -44,7 +44,7 @@ class SelfCriticalSettings(StageSettings):
     min_references: Count = 1  # photos with fewer captions are left out of this stage
 
 
-class Recipe(Settings):
+class Recipe(Settings, frozen=True):
     """The LREGT paper's recipe by default."""
 
     model: Architecture = Architecture()

@@ -21,7 +21,7 @@ CHECKPOINT_FILE = "checkpoint.safetensors"
 FEATURES_FILE = "features.h5"
 
 
-class RunRecord(Settings):
+class RunRecord(Settings, frozen=True):
     format_version: int
     recipe: Recipe
     captions: str  # a digest of the train and val photos' names and captions

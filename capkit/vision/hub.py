@@ -29,9 +29,9 @@ def checkpoint_folder(checkpoint: str, *files: str) -> Path:
         except Exception as error:  # the hub's client lets its HTTP library's errors through
             raise CapkitError(
                 f"Cannot get {checkpoint} from the Hugging Face Hub ({type(error).__name__}), and it is not a folder. "
-                f"Check the connection and that HF_HOME is writable, or copy it to a folder and give that with --weights."
+                f"Check the connection and that HF_HOME is writable, or give a copy's folder with --weights."
             ) from error
-    return Path(path).parent
+    return Path(str(path)).parent
 
 
 def load_pretrained(checkpoint: str, classes: Mapping[str, str], **options: Any) -> Any:
@@ -42,7 +42,10 @@ def load_pretrained(checkpoint: str, classes: Mapping[str, str], **options: Any)
     transformers.logging.set_verbosity_error()  # it would list the other tower's weights as unused
     transformers.logging.disable_progress_bar()
     try:
-        family = json.loads((folder / "config.json").read_bytes()).get("model_type", "timm").partition("_")[0]
+        config = json.loads((folder / "config.json").read_bytes())
+        family = config.get("model_type", "timm").partition("_")[0]
+        if family == "clip" and "projection_dim" in config:  # each tower's own setting is often a wrong default
+            options["projection_dim"] = config["projection_dim"]
         if family not in classes:
             raise ValueError(f"it is a {family} model, and not {' or '.join(classes)}")
         load = partial(getattr(transformers, classes[family]).from_pretrained, checkpoint, dtype="float32", **options)

@@ -27,7 +27,7 @@ _CLASSES = {
 
 
 def _digest(tensor: Tensor) -> bytes:
-    return hashlib.sha256(tensor.detach().contiguous().numpy()).digest()
+    return hashlib.sha256(tensor.detach().contiguous().numpy().data).digest()
 
 
 def fingerprint(module: nn.Module) -> str:

@@ -83,7 +83,8 @@ class Extractor(nn.Module):
 
     def forward(self, pixels: Tensor) -> Features:
         """pixels: uint8 [batch, size, size, 3]."""
-        images, features = pixels.float().permute(0, 3, 1, 2), {}
+        images = pixels.float().permute(0, 3, 1, 2)
+        features: dict[str, Source] = {}
         for name, part in self.members.items():
             scaling = getattr(self, f"to_{name}", None)
             own = images if scaling is None else scaling @ (scaling @ images.to(scaling.dtype).mT).mT

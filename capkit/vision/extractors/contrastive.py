@@ -16,7 +16,7 @@ _STATISTICS = {
 }
 _HALVES, _THIRDS = ((0, 0.6), (0.4, 1)), ((0, 0.4), (0.3, 0.7), (0.6, 1))
 # Each crop is its span down the photo, then across it.
-CROPS = {
+CROPS: dict[str, list[tuple[tuple[float, float], tuple[float, float]]]] = {
     "whole": [((0, 1), (0, 1))],
     "five": [*((down, across) for down in _HALVES for across in _HALVES), ((0.2, 0.8), (0.2, 0.8))],
     "nine": [(down, across) for down in _THIRDS for across in _THIRDS],

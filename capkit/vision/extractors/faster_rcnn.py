@@ -7,6 +7,7 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torchvision.models import detection
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.models.detection.image_list import ImageList
@@ -87,10 +88,13 @@ class FasterRcnn(Part):
             best, chosen = objectness.topk(min(most, count))
             own = rows_of(deltas.permute(0, 2, 3, 1).reshape(-1, count, 4), chosen).float()
             anchors = torch.nn.functional.embedding(chosen + first, self.get_buffer("anchors").float())
-            boxes.append(decode_boxes(own.detach(), anchors, (1, 1), self.size))
-            scores.append(torch.where(survivors(boxes[-1], large_enough(boxes[-1], 1e-3), 0.7), best, -1e9))
+            spare = most - best.shape[1]  # empty boxes, so that all levels are suppressed in one go
+            boxes.append(pad(decode_boxes(own.detach(), anchors, (1, 1), self.size), (0, 0, 0, spare)))
+            scores.append(pad(best, (0, spare)))
             first += count
-        best, chosen = torch.cat(scores, 1).topk(min(most, sum(each.shape[1] for each in scores)))
+        by_level = torch.stack(boxes, 1).flatten(0, 1)
+        kept = survivors(by_level, large_enough(by_level, 1e-3), 0.7).reshape(-1, len(levels) * most)
+        best, chosen = torch.where(kept, torch.cat(scores, 1), -1e9).topk(most)
         return rows_of(torch.cat(boxes, 1), chosen), best > -1e8
 
     def detect(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -58,7 +58,7 @@ def align_regions(levels: list[Tensor], boxes: Tensor, size: int, bins: int = 7)
     stride = 4 * 2**level
     side, top = size / stride, size / 2 - 2 * size / stride  # of that level, and where it starts on the canvas
     start, step = low / stride, ((high - low) / stride).clamp(min=1) / bins
-    total = 0
+    total = canvas.new_zeros(())
     for offsets in ((0.25, 0.25), (0.25, 0.75), (0.75, 0.25), (0.75, 0.75)):  # one at a time, to bound memory
         x, y = (
             start[..., axis, None] + (torch.arange(bins, device=boxes.device) + offset) * step[..., axis, None]
@@ -69,4 +69,4 @@ def align_regions(levels: list[Tensor], boxes: Tensor, size: int, bins: int = 7)
         points = torch.stack(torch.broadcast_tensors(across[:, :, None], down[..., None]), -1).flatten(2, 3)
         inside = ((x <= side)[:, :, None] & (y <= side)[..., None]).flatten(2)[:, None]
         total = total + torch.nn.functional.grid_sample(canvas, points, align_corners=True) * inside.float()
-    return (total / 4).transpose(1, 2).reshape(-1, count, canvas.shape[1] * bins * bins)  # type: ignore[attr-defined]
+    return (total / 4).transpose(1, 2).reshape(-1, count, canvas.shape[1] * bins * bins)

@@ -23,7 +23,9 @@ class Rewriter:
 
     def constant(self, array: np.ndarray) -> ir.Value:
         tensor = ir.tensor(np.ascontiguousarray(array).reshape(array.shape), name=self._name())
-        value = ir.Value(name=tensor.name, shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
+        value = ir.Value(
+            name=tensor.name, shape=ir.Shape(array.shape), type=ir.TensorType(tensor.dtype), const_value=tensor
+        )
         self.graph.register_initializer(value)
         return value
 
@@ -106,9 +108,8 @@ def external_files(path: Path) -> set[str]:
     """The files that a graph takes tensors from."""
     model = ir.load(path, "protobuf")
     nodes = [
-        node
-        for graph in (model.graph, *model.functions.values())
-        for node in ir.traversal.RecursiveGraphIterator(graph)
+        *model.graph.all_nodes(),
+        *(node for function in model.functions.values() for node in function.all_nodes()),
     ]
     tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
     tensors += [each.value for node in nodes for each in node.attributes.values()]

@@ -9,12 +9,12 @@ from typing import Any
 import onnx_ir as ir
 import onnxscript.optimizer
 import torch
-from onnxscript import opset20 as op
 from torch import Tensor, nn
 
 # From 23 on torch emits `Attention`, which crashes TensorRT-RTX; below 17 LayerNorm is split up and overflows in fp16.
 OPSET = 20
 BATCH = "batch"
+op: Any = onnxscript.opset20
 
 
 def _attention(

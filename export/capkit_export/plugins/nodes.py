@@ -8,7 +8,7 @@ from capkit_kernels.lowering import Lowering
 
 
 def _node(name: str, inputs: tuple[Tensor, ...], like: Tensor, dtype: torch.dtype, **attributes: list[int]) -> Tensor:
-    for_the_parser = {"plugin_namespace": NAMESPACE, "aot": 1}
+    for_the_parser: dict[str, str | int] = {"plugin_namespace": NAMESPACE, "aot": 1}
     return torch.onnx.ops.symbolic(
         f"{NAMESPACE}::{name}", inputs, {**attributes, **for_the_parser}, dtype=dtype, shape=like.shape, version=1
     )

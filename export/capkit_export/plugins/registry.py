@@ -1,5 +1,7 @@
 """Register the plugins with TensorRT, which reads these functions' annotations and argument names."""
 
+from typing import TypeAlias
+
 import numpy as np
 import numpy.typing as npt
 import tensorrt as trt
@@ -11,7 +13,7 @@ from capkit_export.plugins.ptx import PluginKernel, dlgm_ptx, lcpm_ptx
 
 _DTYPES = {trt.float16: torch.float16, trt.bfloat16: torch.bfloat16, trt.float32: torch.float32}
 
-Desc = trtp.TensorDesc
+Desc: TypeAlias = trtp.TensorDesc
 Levels = npt.NDArray[np.int64]  # one element: TensorRT 10 cannot read a plain int with NumPy 2.4
 Compiled = tuple[str, str, trtp.KernelLaunchParams, trtp.SymIntExprs]
 
