@@ -45,7 +45,8 @@ def _parts(work: Path, on_gpu: bool) -> tuple[dict[str, str], dict[str, str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpu-report"))
-    parser.add_argument("--wheels", type=Path, help="a folder of wheels to install for this run only")
+    parser.add_argument("--wheels", type=Path, help="a folder of wheels, and of unpacked packages, for this run only")
+    parser.add_argument("--store", type=Path, help="SigLIP features to caption with the bundled model, for scoring")
     parser.add_argument("--minutes", type=float, default=9.5)
     parser.add_argument("--only", nargs="+", help="the parts to run")
     given = parser.parse_args()
@@ -53,7 +54,8 @@ def main() -> None:
     given.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as temporary:
         work = Path(temporary)
-        paths = os.pathsep.join(map(str, (ROOT, ROOT / "kernels", ROOT / "export", work / "packages")))
+        unpacked = [given.wheels.resolve()] if given.wheels else []
+        paths = os.pathsep.join(map(str, (ROOT, ROOT / "kernels", ROOT / "export", work / "packages", *unpacked)))
         environment = {"CAPKIT_CACHE": str(work / "cache")} | os.environ | {"PYTHONPATH": paths}
 
         def run(name: str, command: str, most_seconds: float) -> bool:
@@ -76,6 +78,9 @@ def main() -> None:
             wheels = shlex.join(str(each.resolve()) for each in given.wheels.glob("*.whl"))
             run("wheels", f"{python} -m pip install --no-index --no-deps --target {work}/packages {wheels}", 60)
         together, timed = _parts(work, on_gpu=bool(shutil.which("nvidia-smi")))
+        if given.store:
+            places = shlex.join(str(each.resolve()) for each in (given.store, given.out))
+            together["captions"] = f"-m benchmarks.stored_captions {places}"
         commands = {name: f"{python} {arguments}" for name, arguments in together.items()}
         if shutil.which("nvidia-smi"):
             for tool in ("memcheck", "racecheck"):

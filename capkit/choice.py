@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from capkit.config import Precision, parse_precision
-from capkit.errors import CapkitError, DisagreementError, UnavailableError
-from capkit.exporting.cache import CachedGraphs, captioner_key, export_for_engines
-from capkit.files import is_marked, key_of, mark
+from capkit.errors import CapkitError, UnavailableError
+from capkit.exporting.cache import CachedGraphs, export_for_engines
 from capkit.gpus import gpus, resolve_device, torch_device
 from capkit.runtime.base import Runtime
 from capkit.runtime.host import Device, HostDevice
@@ -23,7 +22,7 @@ CPU_BATCH = 8
 _PRECISIONS: dict[tuple[str, str], tuple[Precision, ...]] = {
     ("torch", "cpu"): ("fp32", "bf16", "fp16"),
     ("torch", "cuda"): ("fp32", "fp16", "bf16"),
-    ("onnx", "cpu"): ("int8", "fp32", "fp16"),
+    ("onnx", "cpu"): ("fp32", "int8", "fp16"),
     ("onnx", "cuda"): ("fp16", "fp32"),
     ("trt", "cuda"): ("fp16", "bf16", "fp32"),
     ("fused", "cuda"): ("fp16", "bf16", "fp32"),
@@ -51,31 +50,11 @@ def _memory(device: str) -> Device:
     return CudaDevice(int(device.partition(":")[2]))
 
 
-def _suits_int8(request: Request) -> bool:
-    """int8 is the default only for the extractor whose scores were measured in it, and a captioner that passes."""
-    pipeline = request.pipeline
-    if pipeline.extractor and pipeline.extractor.name != "siglip":
-        return False
-    if request.export or not pipeline.model:
-        return True
-    if is_marked(failed := key_of("int8 failed", captioner_key(pipeline))):
-        return False
-    try:
-        CachedGraphs(pipeline, "int8")("step")
-    except DisagreementError as error:
-        log.warning("Using fp32 for this model. %s", error)
-        mark(failed)
-        return False
-    return True
-
-
 def _precision(request: Request, device: str) -> Precision:
     supported = _PRECISIONS[request.runtime, device.partition(":")[0]]
     wanted = [each for each in supported if request.precision in (None, each)]
     if not wanted:
         raise UnavailableError(f"{request.runtime} on {device} runs {', '.join(supported)}, not {request.precision}.")
-    if len(wanted) > 1 and "int8" in wanted and not _suits_int8(request):
-        wanted.append(wanted.pop(0))
     if (export := request.export) is None:
         return wanted[0]
     if stored := [each for each in wanted if each in export.manifest.graphs]:

@@ -16,7 +16,7 @@ from capkit.runtime.pipeline import Pipeline
 def _try_runtime(name: str, device: str | None) -> None:
     if name == "onnx" and {"onnxruntime", "onnxruntime-gpu"} <= versions().keys():
         raise UnavailableError(f"onnxruntime and onnxruntime-gpu are both installed, in one folder. Run: {REINSTALL}.")
-    runtime = open_runtime(Request(Pipeline(None, BUNDLED_MODEL), None, name, device, "fp32"))
+    runtime = open_runtime(Request(Pipeline(None, BUNDLED_MODEL), None, name, device))
     if runtime.device != "cpu":
         runtime.load("step")  # only loading a graph shows whether ONNX Runtime finds CUDA's libraries
 

@@ -22,13 +22,10 @@ def test_it_sees_the_cat(cli):
 
 @pytest.mark.slow
 @needs_shared
-def test_its_score_by_default_and_that_onnx_writes_torchs_captions():
+def test_its_score_and_that_onnx_writes_torchs_captions():
     dataset = read_dataset(SHARED / "coco-mini")
     photos = dataset.split("test")
-
-    def captions(count, *runtime, **options):
-        return [each.text for each in capkit.load(None, *runtime, **options).caption(map(dataset.path, photos[:count]))]
-
-    assert cider(captions(len(photos)), [photo.captions for photo in photos]) >= 102
-    plain, fast = (captions(100, runtime, precision="fp32") for runtime in ("torch", "onnx"))
-    assert sum(a == b for a, b in zip(plain, fast, strict=True)) >= 99
+    fast = [each.text for each in capkit.load(device="cpu").caption(map(dataset.path, photos))]
+    plain = [each.text for each in capkit.load(None, "torch").caption(map(dataset.path, photos[:100]))]
+    assert cider(fast, [photo.captions for photo in photos]) >= 102
+    assert sum(a == b for a, b in zip(plain, fast, strict=False)) >= 99

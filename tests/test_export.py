@@ -150,15 +150,6 @@ def test_the_example_captions_from_a_copied_export_without_capkit(toy_export, to
 
 
 def test_in_int8_a_caption_does_not_depend_on_its_batch(toy_run, toy_set):
-    model, photos = capkit.load(toy_run, device="cpu"), sorted(toy_set.glob("test-*"))
-    assert model.runtime.precision == "int8"
-    assert model.caption(photos) == [model.caption(photo) for photo in photos]
-
-
-@pytest.mark.slow
-def test_a_model_that_fails_in_int8_runs_in_fp32_unless_int8_was_asked_for(tmp_path):
-    save_model(tiny_model(seed=9), tmp_path)
-    with mock.patch.dict("capkit.exporting.reference.TOLERANCES", int8=(0, 0)):
-        assert capkit.load(tmp_path, device="cpu").runtime.precision == "fp32"
-        with pytest.raises(DisagreementError):
-            capkit.load(tmp_path, device="cpu", precision="int8").warm_up()
+    model, photos = capkit.load(toy_run, device="cpu", precision="int8"), sorted(toy_set.glob("test-*"))
+    assert (together := model.caption(photos)) == [model.caption(photo) for photo in photos]
+    assert together[0].text == "a red square on grey"

@@ -105,6 +105,8 @@ def trained(request, cli, tmp_path_factory):
     if request.param == "faster-rcnn":
         torch.save(faster_rcnn("resnet18", 224, 300).state_dict(), folder / "weights.pth")
         options += ["--weights", folder / "weights.pth", "--set=vision.proposals=300"]
+        store = "--runtime=torch", "--out", folder / "run/features.h5"  # saves exporting it twice
+        cli("extract", SHARED / "flickr8k-sample", *options, *store).succeeded()
     if request.param == "detr":
         options += ["--preset=semantic", "--label-vectors=siglip", "--set=xe.learning_rate=0.003"]
     cli("train", SHARED / "flickr8k-sample", "--out", folder / "run", *TINY_SETTINGS, *options).succeeded()

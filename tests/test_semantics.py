@@ -17,6 +17,7 @@ from capkit.errors import CapkitError
 from capkit.models.context import Retrieval
 from capkit.models.storage import load_model
 from capkit.training.text_bank import make_bank, own_texts
+from capkit_export.tensorrt_api import installed_libraries
 from tests.support import COLOURS, TINY_SETTINGS, tiny_model
 from tests.tiny_networks import write_contrastive
 
@@ -104,7 +105,8 @@ def test_the_bank_holds_training_phrases_only_and_a_photo_is_barred_from_its_own
 
 
 @pytest.mark.slow
-def test_context_trains_without_own_texts_and_its_bank_travels(cli, toy_set, tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["siglip", "clip"])
+def test_context_trains_without_own_texts_and_its_bank_travels(cli, toy_set, tmp_path, monkeypatch, family):
     real, barred = Retrieval.nearest, []
 
     def nearest(self, crops, own=None):
@@ -114,13 +116,19 @@ def test_context_trains_without_own_texts_and_its_bank_travels(cli, toy_set, tmp
         return found
 
     monkeypatch.setattr(Retrieval, "nearest", nearest)
-    run, weights = tmp_path / "run", write_contrastive(tmp_path / "siglip", "siglip")
+    run, weights = tmp_path / "run", write_contrastive(tmp_path / "weights", family)
     settings = "--set=vision.crops=['whole','five']", "--set=model.texts_per_crop=2", "--set=pretrained_words=true"
-    options = "--extractor=siglip+context", "--weights", weights, "--set=xe.epochs=16"
+    options = (
+        f"--extractor={family}+context",
+        "--weights",
+        f"{family}={weights},context={weights}",
+        "--set=xe.epochs=16",
+    )
     cli("train", toy_set, "--out", run, *TINY_SETTINGS, *settings, *options).succeeded()
     assert all(retrieved == 0 < own for retrieved, own in barred)
     assert (len(barred), read_config(run).feature_tokens) == (64, 50 + 6 + 12)
-    cli("export", "--model", run, "--out", tmp_path / "export", "--precision=fp16").succeeded()
+    engines = ("--trt", "--arch=sm80", "--device=cpu") if "tensorrt_rtx" in installed_libraries() else ()
+    cli("export", "--model", run, "--out", tmp_path / "export", "--precision=fp16", *engines).succeeded()
     assert capkit.load(tmp_path / "export").caption(toy_set / "test-02-blue.png").text == "a blue square on grey"
 
 

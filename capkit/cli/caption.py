@@ -88,6 +88,8 @@ def caption(
         out.suffix.lower() if out else ""
     )
     inputs, form = Inputs(paths, fps), kind or suggested or "text"
+    if not inputs.names:
+        raise options.exit_for(0, inputs.failures)
     is_one = len(paths) == 1 and inputs.names == paths
     if (form == "vtt" and not (is_one and inputs.has_videos)) or (form == "coco" and inputs.has_videos):
         raise CapkitError("The vtt format is for one video, and the coco format for photos.")

@@ -10,7 +10,7 @@ import numpy as np
 
 from capkit.errors import CapkitError, report_together
 
-TOKEN_LINE = re.compile(r"(?P<name>[^\t]+)#\d+\t(?P<caption>.*)")
+TOKEN_LINE = re.compile(r"(?P<name>[^\t]+)#\d+ *\t(?P<caption>.*)")
 
 SPLIT_NAMES = {
     "train": "train",

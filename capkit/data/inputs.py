@@ -29,7 +29,9 @@ class Inputs:
         self.names: list[str] = []
         self.fps, self.failures = fps or 1.0, 0
         for path in paths:
-            if path == STANDARD_INPUT or not Path(path).is_dir():
+            if path != STANDARD_INPUT and not Path(path).exists():
+                self.fail(PhotoError(f"Cannot read {path}: No such file or directory."))
+            elif path == STANDARD_INPUT or not Path(path).is_dir():
                 self.names.append(path)
             elif found := files_under(Path(path), PHOTO_SUFFIXES | VIDEO_SUFFIXES if fps else PHOTO_SUFFIXES):
                 self.names += map(str, found)

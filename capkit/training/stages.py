@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from capkit.errors import CapkitError
 from capkit.gpus import has_bf16
 from capkit.models.captioner import Captioner
 from capkit.team import Team
@@ -31,14 +30,10 @@ class Stage:
         return self.settings.epochs * self.batches.per_epoch
 
 
-def self_critical_photos(recipe: Recipe, captions: Captions) -> np.ndarray:
-    photos = np.flatnonzero(np.diff(captions.firsts) >= recipe.scst.min_references)
-    if recipe.scst.epochs and not len(photos):
-        raise CapkitError(
-            f"No training photo has {recipe.scst.min_references} captions. Lower scst.min_references, or set "
-            "scst.epochs=0."
-        )
-    return photos
+def _with_enough_references(captions: Captions, least: int) -> np.ndarray:
+    """Where no photo has `least` captions, those with the most."""
+    counts = np.diff(captions.firsts)
+    return np.flatnonzero(counts >= min(least, counts.max()))
 
 
 def plan_stages(recipe: Recipe, model: Captioner, examples: Examples, team: Team) -> list[Stage]:
@@ -46,7 +41,9 @@ def plan_stages(recipe: Recipe, model: Captioner, examples: Examples, team: Team
     bf16 = recipe.precision == "bf16" or (recipe.precision == "auto" and has_bf16(str(device)))
     batches = partial(Batches, examples, team=team, few_shapes=device.type == "cuda" or recipe.compile)
     first = batches(np.arange(len(captions)), xe.batch, (recipe.seed, 0), recipe.model.max_length, xe.keep_tokens)
-    second = batches(self_critical_photos(recipe, captions), scst.batch, (recipe.seed, 1), None, scst.keep_tokens)
+    second = batches(
+        _with_enough_references(captions, scst.min_references), scst.batch, (recipe.seed, 1), None, scst.keep_tokens
+    )
     stages = [
         Stage(
             "xe",

@@ -24,7 +24,7 @@ from capkit.training.first_model import first_model
 from capkit.training.job import Job
 from capkit.training.loop import Trainer
 from capkit.training.run_folder import FEATURES_FILE, RUN_FORMAT, RunFolder, RunRecord
-from capkit.training.stages import plan_stages, self_critical_photos
+from capkit.training.stages import plan_stages
 from capkit.training.text_bank import own_texts
 from capkit.training.tuning import PhotoStore
 from capkit.vision.weights import new_extractor
@@ -82,7 +82,6 @@ def train(job: Job) -> float | None:
     captions = Captions.read((photo.captions for photo in photos), recipe.min_word_count, known)
     if (vocabulary := captions.vocabulary.tokens) == SPECIAL_TOKENS:
         raise CapkitError(f"No word is seen {recipe.min_word_count} times in training. Use --set min_word_count=1.")
-    self_critical_photos(recipe, captions)
     crew.gather(None)
     with exclusive(job.out / ".lock", job.out) if crew.leads else nullcontext():
         store = _open_features(job, photos + val)
