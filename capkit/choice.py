@@ -9,7 +9,7 @@ from functools import partial
 from capkit.config import Precision, parse_precision
 from capkit.errors import CapkitError, UnavailableError
 from capkit.exporting.cache import CachedGraphs, export_for_engines
-from capkit.gpus import gpus, resolve_device, torch_device
+from capkit.gpus import gpu_index, gpus, resolve_device, torch_device
 from capkit.runtime.base import Runtime
 from capkit.runtime.host import Device, HostDevice
 from capkit.runtime.manifest import DEFAULT_MAX_BATCH, Export
@@ -47,7 +47,7 @@ def _memory(device: str) -> Device:
         return HostDevice()
     from capkit.runtime.cuda import CudaDevice
 
-    return CudaDevice(int(device.partition(":")[2]))
+    return CudaDevice(gpu_index(device))
 
 
 def _precision(request: Request, device: str) -> Precision:
@@ -101,10 +101,9 @@ def _open_torch(request: Request) -> Runtime:
 
 
 def _open_onnx(request: Request) -> Runtime:
-    from capkit.runtime.onnx import OnnxRuntime, load_onnxruntime
+    from capkit.runtime.onnx import OnnxRuntime
 
     device = resolve_device(request.device)
-    load_onnxruntime()
     precision = _precision(request, device)
     graphs = partial(request.export.graph, precision) if request.export else CachedGraphs(request.pipeline, precision)
     return OnnxRuntime(graphs, _memory(device), precision, _batch(request, device))
@@ -126,7 +125,7 @@ def _open_fused(request: Request) -> Runtime:
 
 def _engine_precisions(export: Export | None, device: str) -> list[Precision]:
     """Those for which the export has engines for this kind of GPU."""
-    capability = gpus()[int(device.partition(":")[2])].capability
+    capability = gpus()[gpu_index(device)].capability
     return (
         [each.precision for each in export.manifest.engines if each.target.capability == capability] if export else []
     )

@@ -57,6 +57,11 @@ def resolve_device(device: str | None) -> str:
     return f"cuda:{index}"
 
 
+def gpu_index(device: str) -> int:
+    """The N of a resolved `cuda:N`."""
+    return int(device.removeprefix("cuda:"))
+
+
 def torch_device(device: str | None) -> str:
     import torch
 

@@ -14,7 +14,7 @@ from capkit.data.features import random_features
 from capkit.errors import CapkitError, UnavailableError
 from capkit.exporting.reference import batches_to_check, check_runtime, read_reference
 from capkit.files import cache_folder, key_of, mark, remove
-from capkit.gpus import gpus, resolve_device
+from capkit.gpus import gpu_index, gpus, resolve_device
 from capkit.runtime.base import Runtime, Stage
 from capkit.runtime.manifest import Agreement, EngineSet, EngineTarget, Export, StoredFile
 from capkit.runtime.search import run_search
@@ -47,7 +47,7 @@ def plan_engines(arch: str | None, device: str | None) -> EnginePlan:
     if arch and not re.fullmatch(r"sm_?\d{2,3}", arch.lower()):
         raise CapkitError(f"--arch takes a GPU architecture, such as sm80 for an A100, not {arch!r}.")
     place, libraries = resolve_device(device), installed_libraries()
-    index = None if place == "cpu" else int(place.partition(":")[2])
+    index = None if place == "cpu" else gpu_index(place)
     capability = int(arch[2:].lstrip("_")) if arch else None
     if index is not None and capability in (None, gpus()[index].capability):
         if not libraries:

@@ -8,7 +8,7 @@ from capkit.config import read_config
 from capkit.exporting.cache import pipeline_key
 from capkit.exporting.reference import batches_to_check, check_runtime, read_reference, record_with_torch
 from capkit.files import file_digest, is_marked, key_of, mark
-from capkit.gpus import gpus
+from capkit.gpus import gpu_index, gpus
 from capkit.machine import versions
 from capkit.runtime.base import Runtime
 from capkit.runtime.manifest import Export
@@ -23,7 +23,7 @@ def check_once(runtime: Runtime, pipeline: Pipeline, export: Export | None) -> N
         runtime.load(stage)
     subject = export.key_of_graphs(runtime.precision) if export else pipeline_key(pipeline)
     kernels = [file_digest(file) for file in sorted(Path(capkit_kernels.__path__[0]).rglob("*.py"))]
-    gpu = gpus()[int(runtime.device.partition(":")[2])]
+    gpu = gpus()[gpu_index(runtime.device)]
     if is_marked(key := key_of(runtime.name, runtime.precision, gpu, subject, kernels, versions())):
         return
     log.info("Checking %s against torch on this %s. This happens once.", runtime.name, gpu.name)
