@@ -16,8 +16,10 @@ from capkit.metrics.scores import bootstrap_interval
 PLAIN = ("model.encoder=plain", "model.decoder=plain")
 SHARED = ("scst.epochs=0", "pretrained_words=true")
 # Each row is a run's name and its settings. Each pair is a difference to test: the first row less the second.
-ABLATIONS = {"baseline": PLAIN, "lrem": ("model.decoder=plain",), "dmgd": ("model.encoder=plain",), "both": ()}
-ABLATION_PAIRS = (("lrem", "baseline"), ("dmgd", "baseline"), ("both", "baseline"), ("both", "lrem"), ("both", "dmgd"))
+GATED = {"lrem": ("model.decoder=plain",), "dmgd": ("model.encoder=plain",), "both": ()}
+CLOSED = {f"{name}-closed": (*settings, "open_gates=false") for name, settings in GATED.items()}
+ABLATIONS = {"baseline": PLAIN} | GATED | CLOSED
+ABLATION_PAIRS = (*((name, "baseline") for name in GATED | CLOSED), ("both", "both-closed"))
 REGIONS = {"regions-lregt": (), "regions-plain": PLAIN, "regions-semantic": (*PLAIN, "model.semantics=true")}
 REGION_PAIRS = (("regions-semantic", "regions-plain"), ("regions-lregt", "regions-plain"))
 

@@ -10,7 +10,7 @@ from capkit.data.features import random_features, take
 from capkit.data.vocabulary import START
 from capkit.errors import CapkitError
 from capkit.models.captioner import Captioner
-from capkit.models.storage import load_model, read_tensors, save_model, write_tensors
+from capkit.models.storage import load_model, read_tensors, save_model, seeded_model, write_tensors
 from tests.equations import Equations
 from tests.support import SOURCES, as_tensors, tiny_model
 
@@ -44,6 +44,18 @@ def test_the_papers_model_has_52_million_parameters():
     with torch.device("meta"):
         model = Captioner(preset_config("lregt"))
     assert round(sum(each.numel() for each in model.parameters()) / 1e6, 1) == 52.0
+
+
+def test_with_open_gates_no_few_channels_drown_a_fresh_layers_output():
+    def kurtosis(model):  # 3 for a normal distribution
+        memory = model.encode(as_tensors(random_features(SOURCES, 8)))
+        y = torch.randn(8, 5, 256, generator=torch.Generator().manual_seed(0))
+        return (model.layers[0](y, (memory.keys[0], memory.values[0], memory.bias)) ** 4).mean()
+
+    model = seeded_model(tiny_model(width=256).config, 0).eval()
+    assert kurtosis(model) > 30
+    model.open_gates()
+    assert kurtosis(model) < 10
 
 
 def test_what_padding_holds_does_not_matter():

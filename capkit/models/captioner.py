@@ -10,7 +10,7 @@ from capkit.config import ModelConfig
 from capkit.data.features import Features
 from capkit.data.vocabulary import START
 from capkit.models.decoder import DLGM, DecoderLayer
-from capkit.models.encoder import LCPM, Encoder
+from capkit.models.encoder import LCPM, LGFM, Encoder
 from capkit.models.layers import Cache
 from capkit_kernels.lowering import Lowering
 
@@ -69,6 +69,12 @@ class Captioner(nn.Module):
             if isinstance(module, DLGM | LCPM):
                 module.lowering = lowering
         return self
+
+    def open_gates(self) -> None:
+        """Other starting weights for the same equations, from which a short run learns much faster."""
+        for module in self.modules():
+            if isinstance(module, DecoderLayer | LGFM):
+                module.open_gate()
 
     def encode(self, features: Features) -> Memory:
         streams, bias = self.encoder(features)

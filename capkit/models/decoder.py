@@ -68,6 +68,13 @@ class DecoderLayer(nn.Module):
         self.dlgm = DLGM(architecture.width, architecture.dlgm_levels) if architecture.has_dlgm else None
         self.block = Block(architecture)
 
+    def open_gate(self) -> None:
+        """DLGM is cubic in l, so around 0 a few large channels drown the rest. Around 1 it is close to linear."""
+        if self.dlgm is not None:
+            nn.init.constant_(self.self_attention.norm.weight, 0.25)
+            nn.init.ones_(self.self_attention.norm.bias)
+            nn.init.ones_(self.dlgm.gates.bias)
+
     def forward(
         self,
         y: Tensor,

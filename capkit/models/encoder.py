@@ -49,6 +49,11 @@ class LGFM(nn.Module):
         super().__init__()
         self.gate = nn.Linear(2 * width, width)
 
+    def open_gate(self) -> None:
+        """Start by passing `global` on, nearly: SiLU(1.28) is 1."""
+        self.gate.weight.data /= 2
+        nn.init.constant_(self.gate.bias, 1.28)
+
     def forward(self, global_: Tensor, local: Tensor) -> Tensor:
         return global_ * nn.functional.silu(self.gate(torch.cat([global_, local], dim=-1)))
 

@@ -80,6 +80,8 @@ def _fresh(job: Job, header: StoreHeader, vocabulary: tuple[str, ...], device: s
     bank = make_bank(job.dataset, job.text_bank, recipe.bank_size) if has_crops else ()
     config = ModelConfig(MODEL_FORMAT, recipe.model, sources, extractor, vocabulary, labels, bank)
     model = seeded_model(config, recipe.seed, _kind(job))
+    if recipe.open_gates:
+        model.open_gates()
     if vectors is not None:
         model.encoder.label_vectors[:-1] = torch.from_numpy(vectors)
     if model.encoder.retrieval and not resuming:

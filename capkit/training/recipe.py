@@ -53,6 +53,7 @@ class Recipe(Settings, frozen=True):
     bank_size: Count = 5000  # how many training phrases cross-modal context retrieves from
     min_word_count: Count = 5
     pretrained_words: bool = False  # start the embeddings from a text tower: the extractor's, or else SigLIP's
+    open_gates: bool = False  # start LGFM and DLGM close to passing their input on
     max_regions: Size = 50  # of other tools' features
     xe: CrossEntropySettings = msgspec.field(default_factory=CrossEntropySettings)
     scst: SelfCriticalSettings = msgspec.field(default_factory=SelfCriticalSettings)
@@ -90,6 +91,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             "tied_embeddings": True,
         },
         "min_word_count": 4,
+        "open_gates": True,
         "xe": {
             "epochs": 8,
             "batch": 40,
