@@ -27,7 +27,10 @@ def _parts(work: Path, on_gpu: bool) -> tuple[dict[str, str], dict[str, str]]:
         "model": f"-m benchmarks.offline_model {work}/model",
         "test-kernels": f"{pytest} tests/test_kernels.py tests/gpu/test_plugins.py",
         "test-step": f"{pytest} tests/test_fused_step.py",
-        "test-runtimes": f"{pytest} tests/gpu --ignore tests/gpu/test_plugins.py",
+        "test-training": f"{pytest} tests/gpu/test_training.py",
+        # -x prints a failure at once, before the time limit can cut its traceback off.
+        "test-fused": f"{pytest} -x tests/gpu/test_runtimes.py -k fused",
+        "test-exports": f"{pytest} -x tests/gpu/test_runtimes.py -k 'not fused'",
     }
     sweep, folder = ("1 50 256", 10_000) if on_gpu else ("1 --seconds 0", 20)
     batches = " ".join(f"--batch {each}" for each in ((1, 50, 256) if on_gpu else (1,)))

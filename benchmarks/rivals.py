@@ -7,8 +7,10 @@ Transformer, which is the only one of these models that it can express).
 import argparse
 import importlib.util
 import logging
+import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -101,6 +103,7 @@ def main() -> None:
     logging.getLogger("capkit").setLevel(logging.INFO)
     device, (config, request) = resolve_device(given.device), locate(preset_model(given.preset))
     benchmark = Benchmark(config, replace(request, device=device), [], given.seconds)
+    workload = f"{given.preset}: {benchmark.workload}"
     if device == "cpu":
         results = benchmark.run(["torch", "onnx"], ["fp32", "int8"], given.batch)
         if config.architecture.encoder == config.architecture.decoder == "plain" and importlib.util.find_spec(
@@ -108,8 +111,11 @@ def main() -> None:
         ):
             results += _ctranslate2(benchmark, given.batch)
     else:
-        results = [*benchmark.run([], ["fp16"], given.batch), *_compiled(benchmark, device, given.batch)]
-    report(f"{given.preset}: {benchmark.workload}", results, given.json, given.chart)
+        results = benchmark.run([], ["fp16"], given.batch)
+        with redirect_stdout(sys.stderr):  # compiling takes minutes, and may fail or be cut off
+            report(workload, results, given.json)
+        results += _compiled(benchmark, device, given.batch)
+    report(workload, results, given.json, given.chart)
 
 
 if __name__ == "__main__":

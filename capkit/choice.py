@@ -169,6 +169,15 @@ def _candidates(request: Request) -> list[Request]:
     return candidates
 
 
+def _open_checked(request: Request) -> Runtime:
+    runtime = _OPENERS[request.runtime](request)
+    if runtime.device != "cpu" and runtime.name != "trt":  # engines are checked whoever asks for them
+        from capkit.exporting.first_use import check_once
+
+        check_once(runtime, request.pipeline, request.export)
+    return runtime
+
+
 def open_runtime(request: Request) -> Runtime:
     if request.runtime not in ("auto", *RUNTIMES):
         raise CapkitError(f"There is no runtime named {request.runtime!r}. Choose from: auto, {', '.join(RUNTIMES)}.")
@@ -180,15 +189,12 @@ def open_runtime(request: Request) -> Runtime:
         if request.runtime not in ("auto", "torch"):
             raise UnavailableError(f"An ensemble runs on torch only, not on {request.runtime}.")
         request = replace(request, runtime="torch")
-    *hopes, last = _candidates(request) if request.runtime == "auto" else [request]
+    if request.runtime != "auto":
+        return _OPENERS[request.runtime](request)
+    *hopes, last = _candidates(request)
     for candidate in hopes:
-        from capkit.exporting.first_use import check_once
-
         try:
-            runtime = _OPENERS[candidate.runtime](candidate)
-            if runtime.name != "trt":  # engines are checked whoever asks for them
-                check_once(runtime, request.pipeline, request.export)
-            return runtime
+            return _open_checked(candidate)
         except UnavailableError as error:
             log.warning("Not using %s on %s: %s", candidate.runtime, candidate.device, error)
-    return _OPENERS[last.runtime](last)
+    return _open_checked(last)

@@ -60,7 +60,7 @@ def test_lcpm_equals_its_reference(dtype, tolerance, rows, width):
 
 @pytest.mark.slow
 def test_every_kernel_compiles_for_an_a100_and_an_h100():
-    from capkit_kernels.launch import SHARED_MEMORY_LIMITS
+    limits = {80: 163 * 1024, 90: 227 * 1024}  # one block's shared memory, in bytes
 
     command, environment = [sys.executable, "-m", "tests.kernel_cases"], os.environ | {"TRITON_INTERPRET": "0"}
     child = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
@@ -68,7 +68,7 @@ def test_every_kernel_compiles_for_an_a100_and_an_h100():
     kernels = [json.loads(line) for line in child.stdout.splitlines()]
     assert {each["sm"] for each in kernels} == {80, 90}
     for each in kernels:
-        assert each["shared"] <= SHARED_MEMORY_LIMITS[each["sm"]], each
+        assert each["shared"] <= limits[each["sm"]], each
         own = each["name"] in ("dlgm_kernel", "lcpm_kernel")
         assert each["tensor_cores"] or not own, each
         assert each["chained"] == (each["sm"] == 90 and not own), each

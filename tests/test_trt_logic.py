@@ -3,13 +3,15 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 
 import capkit
+from capkit import choice
 from capkit.data.features import random_features, take
-from capkit.errors import UnavailableError
+from capkit.errors import DisagreementError, UnavailableError
 from capkit.files import cache_folder
 from capkit.gpus import Gpu, gpus
 from capkit.models.storage import save_model
@@ -177,6 +179,24 @@ def test_unchecked_engines_are_checked_at_first_load(cli, shipped, toy_set, tmp_
 def test_running_out_of_gpu_memory_names_the_fix(cli, built, toy_set):
     with mock.patch.object(cuda_runtime, "free_bytes", 2000):
         cli("caption", toy_set / "test-00-red.png", "--model", built).refused("out of memory", "smaller batch")
+
+
+@pytest.mark.parametrize("device", [None, "cuda"])
+def test_auto_never_takes_a_gpu_path_that_fails_its_check(toy_export, device):
+    def on_cpu(request):
+        runtime = choice._open_onnx(replace(request, device="cpu", precision="fp32"))
+        runtime.device = request.device
+        return runtime
+
+    with (
+        mock.patch.dict(choice._OPENERS, onnx=on_cpu),
+        mock.patch("capkit.exporting.first_use.check_runtime", side_effect=DisagreementError("it is wrong")),
+    ):
+        if device:
+            with pytest.raises(DisagreementError):
+                capkit.load(toy_export, device=device)
+        else:
+            assert capkit.load(toy_export).runtime.device == "cpu"
 
 
 def test_onnx_runtime_never_takes_the_cpu_unannounced(cli, toy_export, toy_set):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from capkit.config import Precision
 from capkit.errors import UnavailableError
 from capkit.runtime.base import NEXT, Runtime, Stage, bucket
+from capkit.runtime.capture import capturing
 from capkit.runtime.eager import gpu_memory_errors, to_host, to_tensor
 from capkit.runtime.fused_step import FusedStep, can_fuse
 from capkit.runtime.stages import StepStage
@@ -85,8 +86,7 @@ class _Bucket:
         if stage == "extractor":
             for name, tensor in outputs.items():
                 self._kept(name, tensor)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        with capturing(stream) as graph:
             self._work(stage, module)
         return graph.replay
 

@@ -27,6 +27,12 @@ def load_onnxruntime() -> Any:
     return onnxruntime
 
 
+def _failure(action: str, device: str, error: Exception) -> CapkitError:
+    if device != "cpu" and any(sign in str(error) for sign in ("out of memory", "Failed to allocate memory")):
+        return OutOfMemoryError(device)
+    return UnavailableError(f"ONNX Runtime cannot {action} on {device}: {str(error).strip()}")
+
+
 class OnnxRuntime(GraphRuntime):
     name = "onnx"
     cache_in_place = True  # ScatterND copies its input only when the output is elsewhere
@@ -35,13 +41,18 @@ class OnnxRuntime(GraphRuntime):
         self, graphs: Callable[[Stage], GraphFile], memory: Device, precision: Precision, max_batch: int
     ) -> None:
         super().__init__(graphs, memory, precision, max_batch)
-        self.api = load_onnxruntime()
         self._sessions: dict[Stage, Any] = {}
+        self.api = load_onnxruntime()
         self._graph_ids = itertools.count(1)
         if memory.kind == "cuda":
             if _CUDA not in self.api.get_available_providers():
                 raise UnavailableError(f"This ONNX Runtime is the CPU build. For CUDA, run: {REINSTALL}.")
             self.api.preload_dlls()
+
+    def __del__(self) -> None:
+        """Sessions go before the memory and the stream that they use."""
+        self._launches.clear()
+        self._sessions.clear()
 
     def _providers(self) -> list[Any]:
         if self.memory.kind == "cpu":
@@ -54,11 +65,6 @@ class OnnxRuntime(GraphRuntime):
         }
         return [(_CUDA, {name: str(value) for name, value in options.items()})]
 
-    def _failure(self, action: str, error: Exception) -> CapkitError:
-        if self.device != "cpu" and any(sign in str(error) for sign in ("out of memory", "Failed to allocate memory")):
-            return OutOfMemoryError(self.device)
-        return UnavailableError(f"ONNX Runtime cannot {action} on {self.device}: {str(error).strip()}")
-
     def _open(self, stage: Stage, graph: GraphFile) -> None:
         options = self.api.SessionOptions()
         options.intra_op_num_threads = usable_cores()  # it would count the machine's, even in a container
@@ -67,7 +73,7 @@ class OnnxRuntime(GraphRuntime):
         try:
             session = self.api.InferenceSession(graph.path, options, self._providers(), enable_fallback=0)
         except Exception as error:  # its errors share no base class
-            raise self._failure(f"load {graph.path}", error) from None
+            raise _failure(f"load {graph.path}", self.device, error) from None
         if self.memory.kind == "cuda" and _CUDA not in session.get_providers():
             raise UnavailableError(
                 "ONNX Runtime could not start CUDA, and would have used the CPU. It needs CUDA 13 and cuDNN 9: "
@@ -86,10 +92,12 @@ class OnnxRuntime(GraphRuntime):
             options.add_run_config_entry("gpu_graph_id", str(next(self._graph_ids)))
             options.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
+        device = self.device  # holding `self` would leave its GPU memory to the cycle collector
+
         def launch() -> None:
             try:
                 session.run_with_iobinding(bound, options)
             except Exception as error:
-                raise self._failure(f"run the {stage}", error) from None
+                raise _failure(f"run the {stage}", device, error) from None
 
         return launch

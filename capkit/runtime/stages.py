@@ -1,8 +1,10 @@
 """The three stages as torch modules from named tensors to named tensors. Every runtime is made from these."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 
 from torch import Tensor, nn
+from torch.backends import cudnn
 
 from capkit.config import SourceSpec
 from capkit.data.features import flat_names, flatten, unflatten
@@ -38,7 +40,10 @@ class ExtractorStage(nn.Module):
 
     def forward(self, tensors: Tensors) -> dict[str, Tensor]:
         """Tokens leave as float32 at every precision, so that any extractor stage fits any encoder stage."""
-        outputs = flatten(self.extractor(tensors["pixels"]), self.sources)
+        pixels = tensors["pixels"]
+        # By default cuDNN would round float32 convolutions to TF32.
+        with cudnn.flags(enabled=True, allow_tf32=False) if pixels.is_cuda else nullcontext():
+            outputs = flatten(self.extractor(pixels), self.sources)
         widened = (each.float() if each.is_floating_point() else each for each in outputs)
         return dict(zip(flat_names(self.sources), widened, strict=True))
 

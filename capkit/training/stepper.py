@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from capkit.config import TUNED
+from capkit.runtime.capture import capturing
 from capkit.runtime.eager import gpu_memory_errors, to_tensor
 from capkit.team import Team
 from capkit.training.batches import Batch
@@ -88,8 +89,8 @@ class Stepper:
             torch.cuda.synchronize(self.device)
             return result
         if (captured := self._graphs[shapes]) is None:
-            graph, inputs = torch.cuda.CUDAGraph(), self.send(batch)
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            inputs = self.send(batch)
+            with capturing(self._stream, self._pool) as graph:
                 captured = self._graphs[shapes] = _Captured(graph, inputs, self._work(inputs))
         for kept, new in zip((each for each in tree_leaves(captured.batch) if each is not None), tensors, strict=True):
             kept.copy_(new, non_blocking=True)

@@ -8,9 +8,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-# What one block may use, in bytes, by compute capability.
-SHARED_MEMORY_LIMITS = {80: 163 * 1024, 90: 227 * 1024}
-
 _TRITON_TYPES = {
     torch.float32: "fp32",
     torch.float16: "fp16",

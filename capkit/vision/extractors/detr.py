@@ -1,7 +1,9 @@
 """DETR as a region extractor: its last decoder layer's output for the most confident queries."""
 
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from capkit.config import SourceSpec, VisionSettings
 from capkit.data.features import Features
@@ -9,10 +11,21 @@ from capkit.vision.extractors.common import IMAGENET, Part, best_regions, rows_o
 from capkit.vision.hub import load_pretrained
 
 
+def _unmasked(module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A squashed photo has no padding. transformers passes a mask of four axes on as it is.
+
+    From one of two it builds its own, in some versions with a copy from the host, which a CUDA graph cannot hold.
+    """
+    name = "encoder_attention_mask" if "encoder_attention_mask" in options else "attention_mask"
+    return arguments, options | {name: options["inputs_embeds"].new_zeros(1, 1, 1, 1)}
+
+
 class Detr(Part):
     def __init__(self, checkpoint: str, settings: VisionSettings) -> None:
         super().__init__(*IMAGENET)
         self.network = load_pretrained(checkpoint, {"detr": "DetrForObjectDetection"}, attn_implementation="eager")
+        for half in (self.network.model.encoder, self.network.model.decoder):
+            half.register_forward_pre_hook(_unmasked, with_kwargs=True)
         config, self.settings, self.size = self.network.config, settings, settings.detector_size or 512
         self.count = min(settings.regions, config.num_queries)
         classes = tuple(config.id2label.get(index, "N/A") for index in range(config.num_labels))
