@@ -1,6 +1,7 @@
 """From a job to a run: check everything, get the features, then train."""
 
 import logging
+import os
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -72,6 +73,9 @@ def _open_features(job: Job, needed: list[Photo]) -> FeatureStore | PhotoStore:
 
 def train(job: Job) -> float | None:
     """Train, or resume, and return the best validation CIDEr."""
+    # A CPU's bf16 kernels are cached by shape, and batches have thousands: 1,024 of them take gigabytes.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "64")
     recipe, crew, folder = job.recipe, team(), RunFolder(job.out)
     if (device := torch_device(crew.device(job.device))) != "cpu":
         torch.cuda.set_device(device)
