@@ -130,7 +130,7 @@ def test_dropping_tokens_keeps_real_ones_first():
 @pytest.mark.parametrize("workers", ["threads", "fork", "spawn"])
 def test_batches_are_the_same_however_they_are_loaded(toy_store, workers):
     captions, rows = Captions.read([["a b", "c"]] * 30, 1), np.arange(30)
-    batches = Batches(Examples(FeatureStore(toy_store), rows, captions), rows, 8, (0,), 5, {"grid": 4})
+    batches = Batches(Examples(FeatureStore(toy_store), rows, captions), 8, (0,), 5, {"grid": 4})
     expected = list(load_ahead(range(9), batches, 4, workers=0))
     if workers == "threads":
         found = list(load_ahead(range(9), batches, 4, workers=2))

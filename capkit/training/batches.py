@@ -60,7 +60,6 @@ class Examples:
 @dataclass(frozen=True)
 class Batches:
     examples: Examples
-    photos: np.ndarray  # those that this stage trains on
     size: int  # photos in a step, over the whole team
     seed: tuple[int, ...]
     cut_to: int | None  # cross-entropy's longest caption. None keeps captions whole, as references
@@ -70,7 +69,7 @@ class Batches:
 
     @property
     def per_epoch(self) -> int:
-        return math.ceil(len(self.photos) / self.size)
+        return math.ceil(len(self.examples.captions) / self.size)
 
     def _captions(self, photos: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         ids, owners = (
@@ -88,7 +87,7 @@ class Batches:
 
     def __call__(self, step: int) -> Batch:
         epoch, index = divmod(step, self.per_epoch)
-        everyone = self.photos[_order(len(self.photos), *self.seed, 0, epoch)[index * self.size :][: self.size]]
+        everyone = _order(len(self.examples.captions), *self.seed, 0, epoch)[index * self.size :][: self.size]
         units = (
             (self.examples.captions.targets(everyone, self.cut_to)[0] != PAD).sum() if self.cut_to else len(everyone)
         )

@@ -41,7 +41,6 @@ class SelfCriticalSettings(StageSettings, frozen=True):
     learning_rate: Rate = 5e-6
     candidates: Literal["beam", "sample"] = "beam"
     dropout: bool = True  # in the pass that scores the candidates; the search never has it
-    min_references: Count = 1  # photos with fewer captions are left out of this stage
 
 
 class Recipe(Settings, frozen=True):
@@ -110,7 +109,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             "warmup_steps": 20,
             "clip": 1.0,
             "dropout": False,
-            "min_references": 2,
+            "keep_tokens": {"grid": 24},
         },
         "save_precision": "fp16",
     },

@@ -4,13 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from capkit.gpus import has_bf16
 from capkit.models.captioner import Captioner
 from capkit.team import Team
 from capkit.training.batches import Batches, Examples
-from capkit.training.captions import Captions
 from capkit.training.objectives import CrossEntropy, Objective, SelfCritical
 from capkit.training.recipe import Recipe, StageSettings
 from capkit.training.reward import CiderReward
@@ -30,20 +27,12 @@ class Stage:
         return self.settings.epochs * self.batches.per_epoch
 
 
-def _with_enough_references(captions: Captions, least: int) -> np.ndarray:
-    """Where no photo has `least` captions, those with the most."""
-    counts = np.diff(captions.firsts)
-    return np.flatnonzero(counts >= min(least, counts.max()))
-
-
 def plan_stages(recipe: Recipe, model: Captioner, examples: Examples, team: Team) -> list[Stage]:
     xe, scst, device, captions = recipe.xe, recipe.scst, model.positions.device, examples.captions
     bf16 = recipe.precision == "bf16" or (recipe.precision == "auto" and has_bf16(str(device)))
     batches = partial(Batches, examples, team=team, few_shapes=device.type == "cuda" or recipe.compile)
-    first = batches(np.arange(len(captions)), xe.batch, (recipe.seed, 0), recipe.model.max_length, xe.keep_tokens)
-    second = batches(
-        _with_enough_references(captions, scst.min_references), scst.batch, (recipe.seed, 1), None, scst.keep_tokens
-    )
+    first = batches(xe.batch, (recipe.seed, 0), recipe.model.max_length, xe.keep_tokens)
+    second = batches(scst.batch, (recipe.seed, 1), None, scst.keep_tokens)
     stages = [
         Stage(
             "xe",
