@@ -17,9 +17,8 @@ PLAIN = ("model.encoder=plain", "model.decoder=plain")
 SHARED = ("scst.epochs=0", "pretrained_words=true")
 # Each row is a run's name and its settings. Each pair is a difference to test: the first row less the second.
 GATED = {"lrem": ("model.decoder=plain",), "dmgd": ("model.encoder=plain",), "both": ()}
-CLOSED = {f"{name}-closed": (*settings, "open_gates=false") for name, settings in GATED.items()}
-ABLATIONS = {"baseline": PLAIN} | GATED | CLOSED
-ABLATION_PAIRS = (*((name, "baseline") for name in GATED | CLOSED), ("both", "both-closed"))
+ABLATIONS = {"baseline": PLAIN} | GATED | {"both-closed": ("open_gates=false",)}
+ABLATION_PAIRS = (*((name, "baseline") for name in GATED), ("both", "lrem"), ("both", "both-closed"))
 REGIONS = {"regions-lregt": (), "regions-plain": PLAIN, "regions-semantic": (*PLAIN, "model.semantics=true")}
 REGION_PAIRS = (("regions-semantic", "regions-plain"), ("regions-lregt", "regions-plain"))
 

@@ -148,6 +148,14 @@ def test_bench_latency_reports_every_stage(cli, toy_run):
     assert all(0 < each["p50_ms"] <= each["p99_ms"] for each in results)
 
 
+def test_bench_throughput_times_each_batch_size_and_draws_them(cli, toy_run, tmp_path):
+    options = "--device=cpu", "--batch=1", "--batch=3", "--seconds=0", "--json", "--chart", tmp_path / "chart.png"
+    results = json.loads(cli("bench", "throughput", "--model", toy_run, *options).succeeded())["results"]
+    assert [(each["batch"], each["stage"]) for each in results] == [(1, "total"), (3, "total")]
+    assert results[1]["per_second"] == pytest.approx(3000 / results[1]["p50_ms"], abs=0.1)
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
 @without_gpu
 def test_info_says_what_works_and_why_not(cli):
     parts = json.loads(cli("info", "--json").succeeded())["parts"]
