@@ -80,7 +80,7 @@ def test_sampling_follows_the_model_over_the_allowed_words():
 @pytest.mark.parametrize("candidates", ["beam", "sample"])
 def test_scst_raises_the_reward(train, tmp_path, candidates):
     settings = (
-        "xe.epochs=2",
+        "xe.epochs=6",  # sooner, every beam is a word or two that all photos share, and earns nothing
         "scst.epochs=8",
         "scst.batch=8",
         "scst.learning_rate=2e-3",
