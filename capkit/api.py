@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import overload
+from typing import cast, overload
 
 import numpy as np
 
@@ -64,6 +64,12 @@ def _partner(first: ModelConfig, folder: Folder) -> Path:
     return path
 
 
+def _is_one(subjects: object) -> bool:
+    if isinstance(subjects, np.ndarray):
+        return subjects.ndim != 4
+    return isinstance(subjects, str | bytes | Mapping) or not isinstance(subjects, Iterable)
+
+
 class LoadedModel:
     """A model on a runtime. Calls from several threads decode their photos together, and take turns on the model."""
 
@@ -111,9 +117,12 @@ class LoadedModel:
             run_search(self.runtime, self.config.architecture.max_length, alternatives)
             return read_captions(self.runtime, self._vocabulary, alternatives)
 
-    def stream(self, subjects: Iterable[Subject], alternatives: bool = False) -> Iterator[Caption | PhotoError]:
+    def stream(
+        self, subjects: Subject | Iterable[Subject], alternatives: bool = False
+    ) -> Iterator[Caption | PhotoError]:
         """Yield a result for each subject, in order. A photo that cannot be read yields its error."""
-        for loaded in load_batches(subjects, self._prepare, self.runtime.max_batch):
+        several = cast(Iterable[Subject], [subjects] if _is_one(subjects) else subjects)
+        for loaded in load_batches(several, self._prepare, self.runtime.max_batch):
             prepared = [each for _, each in loaded]
             pixels = [each for each in prepared if isinstance(each, np.ndarray)]
             stored = [each for each in prepared if isinstance(each, Mapping)]
@@ -134,14 +143,12 @@ class LoadedModel:
 
     def caption(self, images: Subject | Iterable[Subject], alternatives: bool = False) -> Caption | list[Caption]:
         """One caption for one path, bytes, PIL image, uint8 array or set of stored features; a list for several."""
-        several = images.ndim == 4 if isinstance(images, np.ndarray) else isinstance(images, Iterable)
-        several = several and not isinstance(images, str | bytes | Mapping)
         captions = []
-        for result in self.stream(images if several else [images], alternatives):  # type: ignore[arg-type,list-item]
+        for result in self.stream(images, alternatives):
             if isinstance(result, PhotoError):
                 raise result
             captions.append(result)
-        return captions if several else captions[0]
+        return captions[0] if _is_one(images) else captions
 
     def features(self, photo: PhotoLike) -> Features:
         """The extractor's output for one photo, as a batch of one. Boxes are shares of the photo's sides."""
@@ -152,7 +159,9 @@ class LoadedModel:
             return self.runtime.read_features(spec.sources)
 
     def regions(self, photo: PhotoLike) -> list[Region]:
-        """What the model's detector finds, most confident first. A model without one finds nothing."""
+        """What the model's detector finds, most confident first."""
+        if not any(spec.boxes for spec in self.pipeline.require_extractor().sources):
+            raise CapkitError("This model has no detector. Train one with --extractor detr.")
         image = open_photo(photo)
         found = take(with_boxes_in_pixels(self.features(image), [image.size]), 0)
         return [

@@ -213,6 +213,7 @@ def read_config(folder: Path) -> ModelConfig:
             cause = f"it has no {name}" if folder.is_dir() else "there is no such folder"
             raise CapkitError(
                 f"{folder} is not a capkit model: {cause}. Give a folder written by `capkit train` or `capkit export`."
+                + " For the bundled model, leave out --model." * (folder == Path("bundled"))
             )
         if folder != BUNDLED_MODEL:  # some installers link every file
             require_inside(folder / name, folder)

@@ -33,8 +33,7 @@ def extract_dataset(
     """Write the store, and return the photos that could not be read. Another run tries those again."""
     header = StoreHeader(STORE_FORMAT, spec.sources, spec, precision)
     photos = sorted(dataset.photos, key=lambda photo: photo.name)
-    names, paths = [photo.name for photo in photos], [dataset.path(photo) for photo in photos]
-    sizes = [path.stat().st_size if path.is_file() else 0 for path in paths]
+    names, sizes = [photo.name for photo in photos], dataset.file_sizes(photos)
     crew, failures = team(), []
 
     def load(row: int) -> tuple[np.ndarray, tuple[int, int]]:

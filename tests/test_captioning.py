@@ -140,6 +140,13 @@ def test_what_cannot_work_here_is_refused(cli, toy_run, options, phrase):
     cli("caption", CAT, "--model", toy_run, *options).refused(phrase)
 
 
+def test_a_photo_is_never_its_own_output(cli, toy_run, tmp_path):
+    (photo := tmp_path / "cat.jpg").write_bytes(CAT.read_bytes())
+    for option in ("--out", "--attention"):
+        cli("caption", photo, "--model", toy_run, option, photo, "--overwrite").refused("among the pictures")
+    assert photo.read_bytes() == CAT.read_bytes()
+
+
 def test_bench_latency_reports_every_stage(cli, toy_run):
     out = cli("bench", "latency", "--model", toy_run, "--device=cpu", "--seconds=0", "--json").succeeded()
     results = json.loads(out)["results"]

@@ -136,7 +136,8 @@ def test_boxes_are_in_the_photos_pixels_and_nothing_detected_is_still_captioned(
     assert model.caption(Image.new("RGB", (300, 200), "white")).words
     cat = open_photo(CAT)
     if model.pipeline.extractor.name == "resnet":
-        assert model.regions(cat) == []
+        with pytest.raises(capkit.CapkitError, match="no detector"):
+            model.regions(cat)
         return
     regions = store[store.names[0]]["regions"]
     assert 100 < regions.boxes[regions.mask].max() <= 224

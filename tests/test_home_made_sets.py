@@ -88,4 +88,27 @@ def test_training_says_that_it_split_and_names_missing_photos_by_line(cli, toy_s
     rows = [f"{photo.name},a square" for photo in toy_set.glob("*.png")]
     (tmp_path / "mine.csv").write_text("\n".join(["image,caption", *["gone.png,a", "lost.png,b", "away.png,c"], *rows]))
     outcome = cli("train", tmp_path / "mine.csv", "--images", toy_set, "--out", tmp_path / "run", "--set=scst.epochs=0")
-    outcome.refused("seeded split by image", "(mine.csv, line ")
+    outcome.refused("seeded split by image", "mine.csv, line 2: gone.png is not there")
+
+
+def test_missing_photos_come_with_the_other_problems_and_a_near_name(tmp_path):
+    (tmp_path / "a.jpg").touch(), (tmp_path / "IMG_3.jpg").touch()
+    (tmp_path / "mine.csv").write_text("image,caption,split\na.jpg,a,later\n,b,val\nimg_3.JPG,c,val\nimg_3,d,val")
+    with pytest.raises(CapkitError, match=r"(?s)4 problems.*line 2.*line 3.*line 4: img_3.JPG .* IMG_3.jpg is.*line 5"):
+        read_dataset(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("typed", "stored"), [("for\xeat.jpg", "fore\u0302t.jpg"), ("fore\u0302t.jpg", "for\xeat.jpg")]
+)
+def test_an_accent_finds_its_file_however_it_is_encoded(tmp_path, typed, stored):
+    (tmp_path / stored).write_text("x")
+    (tmp_path / "mine.csv").write_text(f"image,caption\n{typed},trees", encoding="utf-8")
+    dataset = read_dataset(tmp_path)
+    assert dataset.file_sizes(dataset.photos) == [1]
+
+
+def test_a_workbook_is_named_as_one(tmp_path):
+    (tmp_path / "mine.xlsx").write_bytes(b"PK\x03\x04\xff")
+    with pytest.raises(CapkitError, match="as CSV UTF-8"):
+        read_dataset(tmp_path)

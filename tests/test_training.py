@@ -17,7 +17,7 @@ from capkit.training.captions import Captions
 from capkit.training.objectives import CrossEntropy
 from capkit.training.recipe import make_recipe
 from capkit.training.schedules import cross_entropy_rate, self_critical_rate
-from tests.support import SOURCES, TINY_SETTINGS, as_tensors, log_of, tiny_model
+from tests.support import CAT, SOURCES, TINY_SETTINGS, as_tensors, log_of, tiny_model
 
 
 def test_training_learns_and_keeps_its_best_model(toy_run):
@@ -94,7 +94,7 @@ def test_targets_are_cut_and_lose_rare_words_and_references_are_whole():
 def test_a_missing_photo_is_an_error_before_the_first_step(cli, toy_set, tmp_path):
     photos = shutil.copytree(toy_set, tmp_path / "photos")
     (photos / "train-05-green.png").unlink()
-    cli("train", photos, "--out", tmp_path / "run", *TINY_SETTINGS).refused("not there: train-05-green.png")
+    cli("train", photos, "--out", tmp_path / "run", *TINY_SETTINGS).refused("train-05-green.png is not there")
 
 
 def test_fine_tuning_extracts_with_the_models_extractor_and_adds_new_words(cli, toy_run, toy_set, tmp_path):
@@ -106,6 +106,29 @@ def test_fine_tuning_extracts_with_the_models_extractor_and_adds_new_words(cli, 
     assert log_of(tmp_path / "run", "samples")[0]["val-00-red.png"] == "a red square on grey"
     out = cli("caption", photos / "test-00-red.png", "--model", tmp_path / "run", "--runtime=torch").succeeded()
     assert out == "a red carré on grey\n"
+
+
+def test_a_run_says_that_it_paused_or_that_it_kept_its_starting_model(train, toy_run, tmp_path):
+    ruinous = "--set=xe.learning_rate=1", "--set=xe.schedule=constant"
+    outcome = train(tmp_path, "--from", toy_run, *ruinous, "--max-steps=2")
+    assert "No epoch beat the starting model" in outcome.succeeded()
+    assert "Paused after step 2" in outcome.err
+
+
+def test_features_of_a_photo_since_replaced_are_refused(cli, toy_run, toy_set, toy_store, tmp_path):
+    photos = shutil.copytree(toy_set, tmp_path / "photos")
+    shutil.copy(CAT, photos / "val-00-red.png")
+    for command in (("train", "--out", tmp_path / "run"), ("eval", "--split=val", "--model", toy_run)):
+        cli(*command, photos, "--features", toy_store).refused("other versions of val-00-red.png")
+
+
+def test_a_damaged_photo_stops_training_until_it_is_replaced(cli, toy_run, toy_set, tmp_path):
+    photos = shutil.copytree(toy_set, tmp_path / "photos")
+    (photos / "val-00-red.png").write_text("cut off")
+    command = "train", photos, "--from", toy_run, "--out", tmp_path / "run", "--device=cpu", "--max-steps=1"
+    cli(*command).refused("val-00-red.png", "Replace them")
+    shutil.copy(toy_set / "val-00-red.png", photos)
+    cli(*command).succeeded()
 
 
 def test_each_photo_is_encoded_once_and_the_end_token_gets_a_gradient():

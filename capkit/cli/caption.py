@@ -81,8 +81,9 @@ def caption(
 ) -> None:
     """Caption photos and videos."""
     from capkit.api import load
-    from capkit.data.inputs import Inputs
+    from capkit.data.inputs import STANDARD_INPUT, Inputs
     from capkit.data.results import result_writer
+    from capkit.data.tables import SPREADSHEET_SUFFIXES
 
     suggested = {".jsonl": "jsonl", ".csv": "csv", ".json": "coco", ".vtt": "vtt"}.get(
         out.suffix.lower() if out else ""
@@ -93,8 +94,13 @@ def caption(
     is_one = len(paths) == 1 and inputs.names == paths
     if (form == "vtt" and not (is_one and inputs.has_videos)) or (form == "coco" and inputs.has_videos):
         raise CapkitError("The vtt format is for one video, and the coco format for photos.")
-    if attention and (inputs.has_videos or not is_one or paths == ["-"]):
+    if attention and (inputs.has_videos or not is_one or paths == [STANDARD_INPUT]):
         raise CapkitError("--attention draws one photo, given by its file's name.")
+    if out and out.suffix.lower() in SPREADSHEET_SUFFIXES:
+        raise CapkitError(f"capkit does not write workbooks. A spreadsheet opens {out.with_suffix('.csv')}: give that.")
+    for output in (each for each in (out, attention) if each and each.exists()):
+        if any(name != STANDARD_INPUT and Path(name).resolve() == output.resolve() for name in inputs.names):
+            raise CapkitError(f"{output} is among the pictures to caption. Write to another name.")
     options.refuse_existing(overwrite, out, attention)
     options.require_picture_name(attention)
     chosen = {"device": device, "precision": precision, "weights": weights}
@@ -104,7 +110,9 @@ def caption(
 
         draw_photo(loaded, Path(paths[0]), attention)
     if out:
-        raise options.exit_for(_to_file(loaded, inputs, out, form, not is_one), inputs.failures)
+        written = _to_file(loaded, inputs, out, form, not is_one)
+        log.info("Captions in %s: %d. Unreadable inputs: %d.", out, written, inputs.failures)
+        raise options.exit_for(written, inputs.failures)
     done = 0
     with result_writer(sys.stdout, form, not is_one, inputs.has_videos) as write:
         for result in _results(loaded, inputs):

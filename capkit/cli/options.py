@@ -1,11 +1,17 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from capkit.errors import CapkitError
+
+
+def one_of(*names: str, more: str = "") -> Any:
+    """Lists the values in the help and in shell completion. The code that uses the value checks it."""
+    return typer.Option(help=f"{', '.join(names[:-1])} or {names[-1]}. {more}".strip(), autocompletion=lambda: names)
+
 
 DatasetArgument = Annotated[Path, typer.Argument(help="A caption file, or its folder.", show_default=False)]
 Images = Annotated[Path | None, typer.Option(help="The photos' folder, if they are not beside the caption file.")]
@@ -14,9 +20,9 @@ Features = Annotated[
     typer.Option(metavar="PATH", help="Features to use instead of the photos: a store, or other tools' files."),
 ]
 Model = Annotated[Path | None, typer.Option(help="A model, run or export folder. By default the bundled model.")]
-Runtime = Annotated[str, typer.Option(help="auto, torch, onnx, fused or trt.")]
+Runtime = Annotated[str, one_of("auto", "torch", "onnx", "fused", "trt")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default a GPU, if there is one.")]
-Precision = Annotated[str | None, typer.Option(help="fp32, fp16, bf16 or int8. The default depends on the runtime.")]
+Precision = Annotated[str | None, one_of("fp32", "fp16", "bf16", "int8", more="The default depends on the runtime.")]
 Beam = Annotated[int | None, typer.Option(help="The width of the beam search. By default 5, or an export's own.")]
 Batch = Annotated[int | None, typer.Option(min=1, help="How many photos run together.")]
 Weights = Annotated[

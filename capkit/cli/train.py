@@ -11,7 +11,7 @@ from capkit.cli import options
 def train(
     dataset: options.DatasetArgument,
     out: Annotated[Path, typer.Option(help="The run folder. It works as --model afterwards.")],
-    preset: Annotated[str, typer.Option(help="small, lregt, transformer or semantic.")] = "small",
+    preset: Annotated[str, options.one_of("small", "lregt", "transformer", "semantic")] = "small",
     config: Annotated[Path | None, typer.Option(help="A TOML or JSON file of settings that change the preset.")] = None,
     settings: options.Settings = None,
     start: Annotated[
@@ -56,6 +56,12 @@ def train(
     )
     from capkit.training.train import train as run
 
-    score = run(job)
-    if team().leads:
-        print(f"{out} holds the best model: val CIDEr {score:.1f}.")
+    if not ((best := run(job)) and team().leads):
+        return
+    if best.step == 0:
+        print(
+            f"No epoch beat the starting model's val CIDEr of {best.val_cider:.1f}, so {out} holds it untrained. "
+            "Try more epochs, more photos or another learning rate."
+        )
+    else:
+        print(f"{out} holds the best model: val CIDEr {best.val_cider:.1f}.")

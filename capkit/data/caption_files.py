@@ -151,7 +151,7 @@ def _read_flickr(path: Path, text: str) -> list[Photo]:
             problems.append(f"{path}, line {number}: expected `photo.jpg#0`, a tab and a caption, not {line[:60]!r}.")
             continue
         name = match["name"].strip()
-        photos.setdefault(name, Photo(name, name, origin=f"line {number}")).captions.append(match["caption"])
+        photos.setdefault(name, Photo(name, name, origin=f"{path}, line {number}")).captions.append(match["caption"])
     report_together(problems)
     for split, list_name in _FLICKR_LISTS.items():
         listing = path.with_name(list_name)

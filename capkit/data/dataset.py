@@ -6,18 +6,21 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
+from unicodedata import normalize
 
 from capkit.data.caption_files import Photo, read_caption_file, read_m2_folder
 from capkit.data.home_made import read_side_cars, read_tables
-from capkit.data.video import Frame, duration
+from capkit.data.images import PHOTO_SUFFIXES
+from capkit.data.tables import SPREADSHEET_SUFFIXES
+from capkit.data.video import Frame, duration, is_video
 from capkit.errors import CapkitError, PhotoError, report_together, some_of
 
 log = logging.getLogger(__name__)
 
 _USUAL_NAMES = ("dataset*.json", "captions*.json", "*.token.txt", "*.token", "captions.txt", "metadata.*", "*.[ct]sv")
-_OTHER_NAMES = ("*.json", "*.jsonl", "*.txt")
+_OTHER_NAMES = ("*.json", "*.jsonl", "*.txt", *(f"*{suffix}" for suffix in SPREADSHEET_SUFFIXES))
 _PHOTO_FOLDERS = (
     *("", "images", "Images", "photos", "videos"),
     *("Flicker8k_Dataset", "flickr30k-images", "flickr30k_images"),
@@ -31,43 +34,81 @@ class Dataset:
     photos: list[Photo]
     images: Path | None = None  # the photos' folder, if the user gave it
     own_splits: tuple[str, ...] = ()  # those that the set lacked, and that were drawn from its training photos
+    _told_splits = False
 
     @property
     def has_splits(self) -> bool:
         return "train" not in self.own_splits
 
+    @property
+    def has_files(self) -> bool:
+        return self._photo_folder is not None
+
     def split(self, name: str) -> list[Photo]:
-        photos = [photo for photo in self.photos if photo.split == name]
-        if name in self.own_splits:
+        if name in self.own_splits and not self._told_splits:
             unit = "video" if any(photo.time is not None for photo in self.photos) else "image"
-            facts = self.caption_file.name, name, unit, len(photos), len(self.photos)
-            log.info("%s has no %s split, so a seeded split by %s gives it %d of the %d pictures.", *facts)
-        return photos
+            counts, self._told_splits = Counter(photo.split for photo in self.photos), True
+            log.info(
+                "%s has no %s, so a seeded split by %s gives %d pictures to train, %d to val and %d to test.",
+                *(self.caption_file.name, "val split" if self.has_splits else "splits", unit),
+                *(counts["train"], counts["val"], counts["test"]),
+            )
+        return [photo for photo in self.photos if photo.split == name]
 
     def path(self, photo: Photo) -> Path:
-        return self._photo_folder / photo.file
+        if self._photo_folder is None:
+            raise CapkitError(
+                f"Cannot find the photos of {self.caption_file}, such as {self.photos[0].file}, in "
+                f"{self.images or self._beside}. Give their folder with --images."
+            )
+        return _as_stored(self._photo_folder, photo.file)
 
     def picture(self, photo: Photo) -> Path | Frame:
         return self.path(photo) if photo.time is None else Frame(self.path(photo), photo.time)
 
+    def file_sizes(self, photos: Iterable[Photo]) -> list[int]:
+        """In bytes, and 0 for a missing file."""
+        return [path.stat().st_size if path.is_file() else 0 for path in map(self.path, photos)]
+
+    def missing_files(self, photos: Iterable[Photo]) -> list[str]:
+        """A complaint for each, which points out a file that differs only in case or extension."""
+        stems = cache(lambda folder: {each.stem.casefold(): each.name for each in folder.glob("*") if _is_media(each)})
+        problems = []
+        for photo in photos:
+            if not (path := self.path(photo)).is_file():
+                near = stems(path.parent).get(path.stem.casefold())
+                hint = f", but {near} is" * bool(near)
+                problems.append(f"{photo.origin or self.caption_file}: {photo.file} is not there{hint}")
+        return problems
+
     def require_files(self, photos: Iterable[Photo]) -> None:
-        missing = (photo for photo in photos if not self.path(photo).is_file())
-        if names := [photo.file + f" ({photo.origin})" * bool(photo.origin) for photo in missing]:
-            raise CapkitError(f"{self.caption_file} lists files that are not there: {some_of(names, 20)}.")
+        report_together(self.missing_files(photos))
+
+    @property
+    def _beside(self) -> Path:
+        return self.caption_file if self.caption_file.is_dir() else self.caption_file.parent
 
     @cached_property
-    def _photo_folder(self) -> Path:
-        beside = self.caption_file if self.caption_file.is_dir() else self.caption_file.parent
+    def _photo_folder(self) -> Path | None:
         # COCO keeps the photos of annotations/captions_val2014.json in val2014/.
         coco_part = self.caption_file.stem.rpartition("_")[2]
-        roots = [self.images] if self.images else [beside, beside.absolute().parent]
+        roots = [self.images] if self.images else [self._beside, self._beside.absolute().parent]
         for folder in (root / name for root in roots for name in (*_PHOTO_FOLDERS, coco_part)):
-            if any((folder / photo.file).is_file() for photo in self.photos[:100]):
+            if any(_as_stored(folder, photo.file).is_file() for photo in self.photos[:100]):
                 return folder
-        raise CapkitError(
-            f"Cannot find the photos of {self.caption_file}, such as {self.photos[0].file}, in {roots[0]}. "
-            "Give their folder with --images."
-        )
+        return None
+
+
+def _is_media(path: Path) -> bool:
+    return path.suffix.lower() in PHOTO_SUFFIXES or is_video(path)
+
+
+def _as_stored(folder: Path, name: str) -> Path:
+    """macOS stores é as e and an accent, and keyboards type it as one character. Both look the same."""
+    if name.isascii():
+        return folder / name
+    spellings = (folder / each for each in (name, normalize("NFD", name), normalize("NFC", name)))
+    return next(filter(Path.is_file, spellings), folder / name)
 
 
 def _only_match(folder: Path, patterns: Iterable[str]) -> Path | None:
@@ -83,22 +124,25 @@ def _only_match(folder: Path, patterns: Iterable[str]) -> Path | None:
     return None
 
 
-def _read(path: Path) -> tuple[Path, list[Photo]]:
+def _read(path: Path, problems: list[str]) -> tuple[Path, list[Photo]]:
+    """Tables add their faulty rows to `problems`."""
     if not path.exists():
         raise CapkitError(f"There is no caption file or folder at {path}.")
+    if path.suffix.lower() in SPREADSHEET_SUFFIXES:
+        raise CapkitError(f"{path} is a workbook. Save its sheet as CSV UTF-8, and give that.")
     if not path.is_dir():
         photos = read_caption_file(path)
-        return path, read_tables([path], path.parent) if photos is None else photos
+        return path, read_tables([path], path.parent, problems) if photos is None else photos
     if (path / "coco_train_ids.npy").is_file():
         return path, read_m2_folder(path)
     if file := _only_match(path, _USUAL_NAMES):
-        return _read(file)
+        return _read(file, problems)
     if tables := sorted([*path.glob("*/metadata.csv"), *path.glob("*/metadata.jsonl")]):
-        return path, read_tables(tables, path)
+        return path, read_tables(tables, path, problems)
     if photos := read_side_cars(path):
         return path, photos
     if file := _only_match(path, _OTHER_NAMES):
-        return _read(file)
+        return _read(file, problems)
     raise CapkitError(f"{path} holds no caption file, and no photo with a .txt file beside it. Give the file itself.")
 
 
@@ -146,7 +190,11 @@ def _as_frames(dataset: Dataset, fps: float) -> list[Photo]:
 
 def read_dataset(path: Path, images: Path | None = None, fps: float = 1.0) -> Dataset:
     """Read a caption file, or the captions in a folder. Videos are cut into `fps` frames a second."""
-    caption_file, photos = _read(path)
+    problems: list[str] = []
+    caption_file, photos = _read(path, problems)
+    if problems:  # missing files alone are no fault yet, since stored features need none
+        faulty = Dataset(caption_file, photos, images)
+        report_together(problems + (faulty.missing_files(photos) if faulty.has_files else []))
     if not photos:
         raise CapkitError(f"{caption_file} lists no photos.")
     for keys in ((photo.name for photo in photos), (photo.id for photo in photos)):

@@ -14,20 +14,19 @@ def _split_of(folder: PurePosixPath) -> str | None:
     return SPLIT_NAMES.get(folder.parts[0].lower()) if folder.parts else None
 
 
-def read_tables(files: Sequence[Path], root: Path) -> list[Photo]:
+def read_tables(files: Sequence[Path], root: Path, problems: list[str]) -> list[Photo]:
     """File names are relative to their table. A table in a subfolder of `root` named after a split holds that split."""
     photos: dict[str, Photo] = {}
-    problems = []
     for file in files:
         text, folder = read_text(file), PurePosixPath(file.parent.relative_to(root).as_posix())
         if (table := (read_json_lines if file.suffix.lower() == ".jsonl" else read_table)(file, text)) is None:
             raise CapkitError(
-                f"{file} is not a Flickr token file, and has no header row with a column for the file name (such as "
-                "`image`) and one for the caption (such as `caption`). Add that row."
+                f"{file} has no header row that names a column `image` and another `caption`, or the like, and is "
+                "not a Flickr token file. Rename its columns, or add that row."
             )
         for row in table.rows:
             name, split = str(folder / row.file), SPLIT_NAMES.get(row.split.lower()) if row.split else _split_of(folder)
-            photo = photos.setdefault(name, Photo(name, name, split, origin=f"{file.name}, line {row.line}"))
+            photo = photos.setdefault(name, Photo(name, name, split, origin=f"{file}, line {row.line}"))
             if row.split and not split:
                 table.complain(row.line, f"{row.split!r} is not a split; use train, val or test")
             elif split and photo.split not in (None, split):
@@ -38,8 +37,7 @@ def read_tables(files: Sequence[Path], root: Path) -> list[Photo]:
             photo.captions += row.captions
             if is_video(Path(name)):
                 photo.clips += (Clip(row.start or 0, row.end, row.captions, f"{file}, line {row.line}"),)
-        problems += table.problems
-    report_together(problems)
+        problems += [problem for _, problem in sorted(table.problems)]
     return list(photos.values())
 
 

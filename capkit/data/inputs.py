@@ -33,11 +33,18 @@ class Inputs:
                 self.fail(PhotoError(f"Cannot read {path}: No such file or directory."))
             elif path == STANDARD_INPUT or not Path(path).is_dir():
                 self.names.append(path)
-            elif found := files_under(Path(path), PHOTO_SUFFIXES | VIDEO_SUFFIXES if fps else PHOTO_SUFFIXES):
-                self.names += map(str, found)
             else:
-                self.fail(PhotoError(f"{path} holds no photos. For its videos, pass --fps."))
+                self._add_folder(Path(path), with_videos=bool(fps))
         self.has_videos = any(is_video(Path(name)) for name in self.names)
+
+    def _add_folder(self, folder: Path, with_videos: bool) -> None:
+        found = files_under(folder, PHOTO_SUFFIXES | VIDEO_SUFFIXES)
+        taken = [str(file) for file in found if with_videos or not is_video(file)]
+        if len(taken) < len(found):
+            log.info("Leaving out the videos in %s. To caption them, pass --fps.", folder)
+        if not taken:
+            self.fail(PhotoError(f"{folder} holds no photos."))
+        self.names += taken
 
     def fail(self, error: PhotoError) -> None:
         log.error("%s", error)

@@ -14,6 +14,8 @@ import msgspec
 import numpy as np
 
 from capkit.config import ExtractorSpec, Precision, Settings, SourceSpec
+from capkit.data.caption_files import Photo
+from capkit.data.dataset import Dataset
 from capkit.data.features import Features, Source, take
 from capkit.errors import CapkitError, some_of
 from capkit.files import atomic, decode_versioned, exclusive
@@ -120,6 +122,18 @@ class FeatureStore:
         if missing := [name for name in names if name not in self._rows]:
             raise CapkitError(f"{self.path} has no features for {some_of(missing)}. Run `capkit extract` on this set.")
         return np.array([self._rows[name] for name in names], dtype=np.int64)
+
+    def require_current(self, dataset: Dataset, photos: Sequence[Photo]) -> None:
+        """Rows are found by name, so other pictures of the same names would get these features unnoticed."""
+        stored = self.photo_bytes[self.rows([photo.name for photo in photos])]
+        if self.header.extractor is None or not dataset.has_files:
+            return
+        sizes = zip(photos, stored, dataset.file_sizes(photos), strict=True)
+        if changed := [photo.name for photo, then, now in sizes if now not in (0, then)]:
+            raise CapkitError(
+                f"{self.path} was extracted from other versions of {some_of(changed)}. To renew them, run: "
+                f"capkit extract {dataset.caption_file} --out {self.path}, with the options that made it."
+            )
 
     def read(self, rows: np.ndarray) -> Features:
         return take(self._features, rows)

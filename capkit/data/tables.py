@@ -20,6 +20,7 @@ _ROLES = {
     "start": re.compile(r"(start|begin|from)(time)?(s|sec|secs|seconds)?"),
     "end": re.compile(r"(end|stop|to)(time)?(s|sec|secs|seconds)?"),
 }
+SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30  # lines
 _MEDIA = tuple(PHOTO_SUFFIXES | VIDEO_SUFFIXES)
@@ -39,10 +40,10 @@ class Row:
 class Table:
     path: Path
     rows: list[Row] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
+    problems: list[tuple[int, str]] = field(default_factory=list)
 
     def complain(self, line: int, problem: str) -> None:
-        self.problems.append(f"{self.path}, line {line}: {problem}")
+        self.problems.append((line, f"{self.path}, line {line}: {problem}"))
 
 
 def _role(header: str) -> str | None:

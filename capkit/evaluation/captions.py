@@ -61,7 +61,7 @@ def _subjects(
 ) -> Callable[[Photo], Subject]:
     if len(features) == 1 and is_own_store(Path(features[0])):
         store = FeatureStore(Path(features[0]))
-        store.rows([photo.name for photo in photos])
+        store.require_current(dataset, photos)
         return lambda photo: store[photo.name]
     if features:
         most = max((source.tokens for source in model.config.sources if source.varying), default=1)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,13 +52,14 @@ def plan_engines(arch: str | None, device: str | None) -> EnginePlan:
     capability = int(arch[2:].lstrip("_")) if arch else None
     if index is not None and capability in (None, gpus()[index].capability):
         if not libraries:
-            raise UnavailableError("TensorRT is not installed. In capkit's folder, run: pip install '.[trt]'")
+            raise UnavailableError(f"TensorRT is not installed. Run: {sys.executable} -m pip install 'capkit[trt]'")
         return plan_with(libraries[0], gpus()[index].capability, index)
     if capability is None:
         raise UnavailableError("There is no GPU to build for. Build on the target, or name it: --arch sm80 is an A100.")
     if "tensorrt_rtx" not in libraries:
         raise UnavailableError(
-            f"Only TensorRT-RTX builds for {arch} without that GPU. In capkit's folder, run: pip install '.[trt-rtx]'"
+            f"Only TensorRT-RTX builds for {arch} without that GPU. "
+            f"Run: {sys.executable} -m pip install 'capkit[trt-rtx]'"
         )
     return plan_with("tensorrt_rtx", capability, None)
 

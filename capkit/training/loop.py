@@ -23,7 +23,7 @@ from capkit.team import Team
 from capkit.training.batches import Store
 from capkit.training.journal import Journal
 from capkit.training.recipe import Recipe
-from capkit.training.run_folder import RunFolder
+from capkit.training.run_folder import RunFolder, Validated
 from capkit.training.stages import Stage
 from capkit.training.stepper import Stepper
 from capkit.training.validation import caption_stored
@@ -67,7 +67,7 @@ class Trainer:
         captions = self.team.join(caption_stored(self.model, self.store, self.team.share(names), self.recipe.beam))
         score = cider(captions, [photo.captions for photo in self.val])
         if self.journal:
-            best = self.folder.offer(self.model, score, self.recipe.save_precision)
+            best = self.folder.offer(self.model, Validated(score, step), self.recipe.save_precision)
             samples = dict(zip(names[:_SAMPLES], captions, strict=False))
             self.journal.write(stage.name, step, epoch, samples, val_cider=score)
             lines = "".join(f"\n  {name}: {text}" for name, text in samples.items())
@@ -121,7 +121,7 @@ class Trainer:
                     score = self._validate(stage, step, epoch)
                     # Only epochs' ends compete here, so where a run was paused cannot change the next stage's start.
                     if ends_epoch and stage is not self.stages[-1] and self.team.leads:
-                        self.folder.first_stage.offer(self.model, score, "fp32")
+                        self.folder.first_stage.offer(self.model, Validated(score, step), "fp32")
                 is_due = time.monotonic() - saved > _SECONDS_BETWEEN_CHECKPOINTS
                 if self.team.leads and (ends_epoch or stopping or done == stop or is_due):
                     self.folder.save_checkpoint(step, self.model, stepper.optimizer)
@@ -152,3 +152,5 @@ class Trainer:
                 if first < last:
                     self._run_stage(stage, offset, first, last, signals)
                 offset += stage.steps
+        if stop < total:
+            log.info("Paused after step %d of %d. Leave out --max-steps to go on.", stop, total)

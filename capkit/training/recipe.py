@@ -158,4 +158,6 @@ def make_recipe(
     try:
         return msgspec.convert(settings, Recipe, strict=False)
     except msgspec.ValidationError as error:
-        raise CapkitError(f"Wrong setting: {str(error).replace('$.', '')}. docs/training.md lists them all.") from None
+        raise CapkitError(
+            f"Wrong setting: {str(error).replace('$.', '')}. The manual's Training page lists them all."
+        ) from None

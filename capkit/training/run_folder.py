@@ -29,6 +29,11 @@ class RunRecord(Settings, frozen=True):
     start: str | None  # `Job.start_key`
 
 
+class Validated(msgspec.Struct, frozen=True):
+    val_cider: float
+    step: int  # 0 is the model that the run started from
+
+
 def _differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
     if isinstance(old, dict) and isinstance(new, dict):
         for name in sorted(old.keys() | new.keys()):
@@ -80,16 +85,17 @@ class RunFolder:
         model.load_state_dict(read_tensors(self.first_stage.path / WEIGHTS_FILE))
 
     @property
-    def best_score(self) -> float | None:
-        """The score is kept in the weights' own file, so that no crash can part them."""
-        file = self.path / WEIGHTS_FILE
-        return float(read_notes(file)["val_cider"]) if file.is_file() else None
+    def best(self) -> Validated | None:
+        """This is kept in the weights' own file, so that no crash can part them."""
+        if not (file := self.path / WEIGHTS_FILE).is_file():
+            return None
+        return msgspec.convert(read_notes(file), Validated, strict=False)
 
-    def offer(self, model: Captioner, score: float, precision: str) -> bool:
+    def offer(self, model: Captioner, result: Validated, precision: str) -> bool:
         """Keep the model unless a better one is kept, and say whether it was."""
-        if (best := self.best_score) is not None and score < best:
+        if (best := self.best) and result.val_cider < best.val_cider:
             return False
-        save_model(model, self.path, precision, {"val_cider": repr(score)})
+        save_model(model, self.path, precision, {"val_cider": repr(result.val_cider), "step": str(result.step)})
         return True
 
     def save_checkpoint(self, step: int, model: Captioner, optimizer: torch.optim.Optimizer) -> None:

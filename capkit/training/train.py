@@ -24,7 +24,7 @@ from capkit.training.captions import Captions
 from capkit.training.first_model import first_model
 from capkit.training.job import Job
 from capkit.training.loop import Trainer
-from capkit.training.run_folder import FEATURES_FILE, RUN_FORMAT, RunFolder, RunRecord
+from capkit.training.run_folder import FEATURES_FILE, RUN_FORMAT, RunFolder, RunRecord, Validated
 from capkit.training.stages import plan_stages
 from capkit.training.text_bank import own_texts
 from capkit.training.tuning import PhotoStore
@@ -66,13 +66,19 @@ def _open_features(job: Job, needed: list[Photo]) -> FeatureStore | PhotoStore:
         job.dataset.require_files(needed)
         if job.from_photos:
             return PhotoStore(job.dataset, replace(_extractor(job), tuning=Tuning(WEIGHTS_FILE)))
-        extract_with(job.dataset, path, _extractor(job), device=job.device)
+        failures = extract_with(job.dataset, path, _extractor(job), device=job.device)
+        team().gather(None)
+        if failures and not FeatureStore(path).has(photo.name for photo in needed):
+            raise CapkitError(
+                "Training needs the photos named above. Replace them and run this again, or take them out of "
+                f"{job.dataset.caption_file} and choose another --out."
+            )
     team().gather(None)
     return FeatureStore(path)
 
 
-def train(job: Job) -> float | None:
-    """Train, or resume, and return the best validation CIDEr."""
+def train(job: Job) -> Validated | None:
+    """Train, or resume, and return how the best model did."""
     # A CPU's bf16 kernels are cached by shape, and batches have thousands: 1,024 of them take gigabytes.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "64")
@@ -89,6 +95,8 @@ def train(job: Job) -> float | None:
     crew.gather(None)
     with exclusive(job.out / ".lock", job.out) if crew.leads else nullcontext():
         store = _open_features(job, photos + val)
+        if isinstance(store, FeatureStore):
+            store.require_current(job.dataset, photos + val)
         rows = store.rows([photo.name for photo in photos + val])[: len(photos)]
         model = first_model(job, store.header, vocabulary, device, resuming=bool(folder.saved_step))
         bank = model.config.bank
@@ -105,4 +113,4 @@ def train(job: Job) -> float | None:
         )
         stages = plan_stages(recipe, model, examples, crew)
         Trainer(model, recipe, stages, store, val, folder, crew, job.workers).run(job.max_steps, bool(job.start))
-    return folder.best_score
+    return folder.best
