@@ -68,6 +68,19 @@ def test_the_loss_is_the_papers():
     assert (loss.requires_grad, mean_reward) == (True, 2.5)
 
 
+def test_a_sample_that_was_forced_to_end_learns_nothing_from_its_end():
+    torch.manual_seed(0)
+    model, states = tiny_model().requires_grad_(), []
+    objective = SelfCritical(
+        model, False, SelfCriticalSettings(candidates="sample"), 3, CiderReward(Captions.read([["a"]], 1))
+    )
+    objective.reward.forward = lambda *_: torch.tensor([[1.0, 4.0, 1.0], [0.0, 2.0, 6.0]])
+    model.layers[-1].register_forward_hook(lambda module, inputs, output: states.append(output))
+    loss = objective(Batch(as_tensors(random_features(SOURCES, 2)), None, None, 1.0))[0]
+    by_position = torch.autograd.grad(loss, states[-1])[0].abs().sum((0, 2))
+    assert (by_position > 0).tolist() == [True] * (model.config.architecture.max_length - 1) + [False]
+
+
 def test_sampling_follows_the_model_over_the_allowed_words():
     torch.manual_seed(0)
     select, logits = Sampling(7, 4, 5), torch.tensor([9.0, 9, 9, 9, 0, 1, 2])

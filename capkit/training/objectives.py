@@ -9,24 +9,29 @@ from torch.nn.functional import cross_entropy
 from capkit.data.features import Features
 from capkit.data.vocabulary import PAD
 from capkit.decoding import IMPOSSIBLE
-from capkit.decoding.step import Beams, BeamStep
+from capkit.decoding.step import Beams, BeamStep, Sampling
 from capkit.models.captioner import Captioner
 from capkit.training.batches import Batch
 from capkit.training.recipe import SelfCriticalSettings
 from capkit.training.reward import CiderReward
 
 
-def token_losses(model: Captioner, states: Tensor, captions: Tensor, label_smoothing: float = 0.0) -> Tensor:
-    """[captions, length]. The end token has a loss; padding has none."""
+def token_losses(
+    model: Captioner, states: Tensor, captions: Tensor, label_smoothing: float = 0.0, bans: Tensor | None = None
+) -> Tensor:
+    """[captions, length]. The end token has a loss; padding has none. `bans` [length, words] is added to the logits."""
     if captions.is_cuda:  # picking out the real tokens would make the host wait, and the shapes vary
-        logits, targets = model.logits(states).flatten(0, 1), captions.flatten()
+        logits = model.logits(states) if bans is None else model.logits(states) + bans
         return cross_entropy(
-            logits, targets, ignore_index=PAD, reduction="none", label_smoothing=label_smoothing
+            logits.flatten(0, 1),
+            captions.flatten(),
+            ignore_index=PAD,
+            reduction="none",
+            label_smoothing=label_smoothing,
         ).view_as(captions)
     real = captions != PAD
-    losses = cross_entropy(
-        model.logits(states[real]), captions[real], reduction="none", label_smoothing=label_smoothing
-    )
+    logits = model.logits(states[real]) if bans is None else model.logits(states[real]) + bans[real.nonzero()[:, 1]]
+    losses = cross_entropy(logits, captions[real], reduction="none", label_smoothing=label_smoothing)
     return losses.new_zeros(captions.shape).masked_scatter(real, losses)
 
 
@@ -86,8 +91,12 @@ class SelfCritical(Objective):
         counts = possible.sum(1, keepdim=True)
         baseline = rewards.sum(1, keepdim=True) / counts
         owners = torch.arange(len(tokens), device=tokens.device)[:, None].expand_as(possible).flatten()
+        # Samples are scored under the distribution that they came from. Otherwise a poor caption that was forced to
+        # end would teach the model not to end.
+        rules = self.step.select
+        bans = rules.bans[rules.ban_at[: tokens.shape[-1]]] if isinstance(rules, Sampling) else None
         with self.autocast():
             states = self.model.train(self.dropout).teacher_force(batch.features, tokens.flatten(0, 1), owners)
-            surprise = token_losses(self.model, states, tokens.flatten(0, 1)).sum(1).view_as(rewards)
+            surprise = token_losses(self.model, states, tokens.flatten(0, 1), bans=bans).sum(1).view_as(rewards)
         loss = ((rewards - baseline) * possible * surprise / counts).sum() * batch.weight
         return loss, baseline.sum() * batch.weight
