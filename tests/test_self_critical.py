@@ -68,6 +68,19 @@ def test_the_loss_is_the_papers():
     assert (loss.requires_grad, mean_reward) == (True, 2.5)
 
 
+@pytest.mark.parametrize(("reward_repeats", "expected"), [(True, 1.0), (False, 0.5)])
+def test_a_caption_that_repeats_three_words_can_be_denied_its_reward(reward_repeats, expected):
+    model, features = tiny_model(max_length=8), as_tensors(random_features(SOURCES, 1))
+    objective = SelfCritical(
+        model, False, SelfCriticalSettings(reward_repeats=reward_repeats), 4, CiderReward(Captions.read([["a"]], 1))
+    )
+    repeating, varied = [[4, 5, 6, 7, 4, 5, 6, END], [4] * 4 + [END]], [[4, 5, 7, 4, 5, END], [4, END]]
+    tokens = torch.tensor([[each + [PAD] * (8 - len(each)) for each in repeating + varied]])
+    beams = objective.search(features)._replace(tokens=tokens, position=torch.tensor([8]))
+    objective.search, objective.reward.forward = lambda _: beams, lambda *_: torch.ones(1, 4)
+    assert objective(Batch(features, None, None, 1.0))[1] == expected
+
+
 def test_a_sample_that_was_forced_to_end_learns_nothing_from_its_end():
     torch.manual_seed(0)
     model, states = tiny_model().requires_grad_(), []

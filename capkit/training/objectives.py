@@ -35,6 +35,12 @@ def token_losses(
     return losses.new_zeros(captions.shape).masked_scatter(real, losses)
 
 
+def repeats_itself(tokens: Tensor) -> Tensor:
+    """Whether three words in a row occur twice. tokens [..., length] gives [...]."""
+    same = (tokens[..., None] == tokens[..., None, :]) & (tokens != PAD)[..., None]
+    return (same[..., :-2, :-2] & same[..., 1:-1, 1:-1] & same[..., 2:, 2:]).triu(1).flatten(-2).any(-1)
+
+
 class Objective(nn.Module):
     figure: str  # the name of what it logs
 
@@ -69,7 +75,7 @@ class SelfCritical(Objective):
         self, model: Captioner, bf16: bool, settings: SelfCriticalSettings, beam: int, reward: CiderReward
     ) -> None:
         super().__init__(model, bf16)
-        self.dropout, self.reward = settings.dropout, reward.to(model.positions.device)
+        self.settings, self.reward = settings, reward.to(model.positions.device)
         self.step = BeamStep(model, beam, sample=settings.candidates == "sample")
 
     @torch.no_grad()
@@ -88,6 +94,8 @@ class SelfCritical(Objective):
         tokens = beams.tokens if beams.tokens.is_cuda else beams.tokens[..., : beams.position[0]]
         possible = beams.scores > IMPOSSIBLE / 2  # a tiny vocabulary may not fill the beam
         rewards = self.reward(tokens, batch.captions, batch.owners).float() * possible
+        if not self.settings.reward_repeats:
+            rewards = rewards * ~repeats_itself(tokens)
         counts = possible.sum(1, keepdim=True)
         baseline = rewards.sum(1, keepdim=True) / counts
         owners = torch.arange(len(tokens), device=tokens.device)[:, None].expand_as(possible).flatten()
@@ -96,7 +104,7 @@ class SelfCritical(Objective):
         rules = self.step.select
         bans = rules.bans[rules.ban_at[: tokens.shape[-1]]] if isinstance(rules, Sampling) else None
         with self.autocast():
-            states = self.model.train(self.dropout).teacher_force(batch.features, tokens.flatten(0, 1), owners)
+            states = self.model.train(self.settings.dropout).teacher_force(batch.features, tokens.flatten(0, 1), owners)
             surprise = token_losses(self.model, states, tokens.flatten(0, 1), bans=bans).sum(1).view_as(rewards)
         loss = ((rewards - baseline) * possible * surprise / counts).sum() * batch.weight
         return loss, baseline.sum() * batch.weight

@@ -41,6 +41,7 @@ class SelfCriticalSettings(StageSettings, frozen=True):
     learning_rate: Rate = 5e-6
     candidates: Literal["beam", "sample"] = "beam"
     dropout: bool = True  # in the pass that scores the candidates; the search never has it
+    reward_repeats: bool = True  # or a caption that says three words in a row twice earns nothing
 
 
 class Recipe(Settings, frozen=True):
@@ -102,13 +103,14 @@ PRESETS: dict[str, dict[str, Any]] = {
             "keep_tokens": {"grid": 24},
         },
         "scst": {
-            "epochs": 4,
+            "epochs": 3,
             "batch": 25,
             "learning_rate": 5e-5,
             "schedule": "cosine",
             "warmup_steps": 20,
             "clip": 1.0,
             "dropout": False,
+            "reward_repeats": False,
             "keep_tokens": {"grid": 24},
         },
         "save_precision": "fp16",
