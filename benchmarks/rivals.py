@@ -73,21 +73,23 @@ def _write_ctranslate2_model(config: ModelConfig, folder: str, compute_type: str
 
 
 def _ctranslate2(benchmark: Benchmark, batches: list[int]) -> Iterator[Result]:
-    """It reads tokens where capkit projects features, which is slightly less work."""
+    """On one thread or on all, whichever is faster: at batch 1, its threads can cost more than they give."""
     import ctranslate2
 
     config, steps = benchmark.config, benchmark.config.architecture.max_length
+    search = {"beam_size": benchmark.request.pipeline.beam, "length_penalty": 0}
+    search |= {"min_decoding_length": steps, "max_decoding_length": steps}
     for precision, compute_type in (("fp32", "float32"), ("int8", "int8")):
         with tempfile.TemporaryDirectory() as folder:
             _write_ctranslate2_model(config, folder, compute_type)
-            translator = ctranslate2.Translator(folder, compute_type=compute_type, intra_threads=usable_cores())
-        for batch in batches:
-            sources = [list(config.vocabulary[4 + row :][: config.feature_tokens]) for row in range(batch)]
-            search = {"beam_size": benchmark.request.pipeline.beam, "length_penalty": 0}
-            call = partial(
-                translator.translate_batch, sources, min_decoding_length=steps, max_decoding_length=steps, **search
-            )
-            yield measure(call, benchmark.seconds, "ctranslate2", precision, "cpu", batch, "captioner")
+            for batch in batches:
+                sources = [list(config.vocabulary[4 + row :][: config.feature_tokens]) for row in range(batch)]
+                tries = []
+                for threads in {1, usable_cores()}:
+                    translator = ctranslate2.Translator(folder, compute_type=compute_type, intra_threads=threads)
+                    call = partial(translator.translate_batch, sources, **search)
+                    tries.append(measure(call, benchmark.seconds, "ctranslate2", precision, "cpu", batch, "captioner"))
+                yield min(tries, key=lambda result: result.p50_ms)
 
 
 def main() -> None:
