@@ -42,6 +42,8 @@ def _parts(work: Path, on_gpu: bool) -> tuple[dict[str, str], dict[str, str]]:
         "kernels": "-m benchmarks.kernels",
         "rivals": f"-m benchmarks.rivals --batch {sweep} --json",
     }
+    if not on_gpu:
+        del timed["kernels"]  # it times CUDA graphs, and has nothing to rehearse
     return together, timed
 
 
