@@ -12,9 +12,9 @@ from unicodedata import normalize
 
 from capkit.data.caption_files import Photo, read_caption_file, read_m2_folder
 from capkit.data.home_made import read_side_cars, read_tables
-from capkit.data.images import PHOTO_SUFFIXES
+from capkit.data.images import MEDIA_SUFFIXES
 from capkit.data.tables import SPREADSHEET_SUFFIXES
-from capkit.data.video import Frame, duration, is_video
+from capkit.data.video import Frame, duration
 from capkit.errors import CapkitError, PhotoError, report_together, some_of
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class Dataset:
 
     def missing_files(self, photos: Iterable[Photo]) -> list[str]:
         """A complaint for each, which points out a file that differs only in case or extension."""
-        stems = cache(lambda folder: {each.stem.casefold(): each.name for each in folder.glob("*") if _is_media(each)})
+        stems = cache(_media_by_stem)
         problems = []
         for photo in photos:
             if not (path := self.path(photo)).is_file():
@@ -99,8 +99,8 @@ class Dataset:
         return None
 
 
-def _is_media(path: Path) -> bool:
-    return path.suffix.lower() in PHOTO_SUFFIXES or is_video(path)
+def _media_by_stem(folder: Path) -> dict[str, str]:
+    return {each.stem.casefold(): each.name for each in folder.glob("*") if each.suffix.lower() in MEDIA_SUFFIXES}
 
 
 def _as_stored(folder: Path, name: str) -> Path:

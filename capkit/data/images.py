@@ -13,7 +13,7 @@ import pillow_heif
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from capkit.config import Preprocessing
-from capkit.data.video import Frame
+from capkit.data.video import VIDEO_SUFFIXES, Frame
 from capkit.errors import PhotoError
 
 PhotoLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Frame
@@ -24,6 +24,7 @@ PHOTO_SUFFIXES = frozenset(
         *(".gif", ".bmp", ".avif", ".heic", ".heif"),
     }
 )
+MEDIA_SUFFIXES = PHOTO_SUFFIXES | VIDEO_SUFFIXES
 # Pillow reads many more, and starts Ghostscript for one of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 _LARGE_PIXELS = 32_000_000

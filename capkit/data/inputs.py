@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from capkit.data.images import PHOTO_SUFFIXES, PhotoLike, files_under
-from capkit.data.video import VIDEO_SUFFIXES, is_video, sample_frames
+from capkit.data.images import MEDIA_SUFFIXES, PhotoLike, files_under
+from capkit.data.video import is_video, sample_frames
 from capkit.errors import PhotoError
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class Inputs:
         self.has_videos = any(is_video(Path(name)) for name in self.names)
 
     def _add_folder(self, folder: Path, with_videos: bool) -> None:
-        found = files_under(folder, PHOTO_SUFFIXES | VIDEO_SUFFIXES)
+        found = files_under(folder, MEDIA_SUFFIXES)
         taken = [str(file) for file in found if with_videos or not is_video(file)]
         if len(taken) < len(found):
             log.info("Leaving out the videos in %s. To caption them, pass --fps.", folder)

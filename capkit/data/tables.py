@@ -9,8 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from capkit.data.images import PHOTO_SUFFIXES
-from capkit.data.video import VIDEO_SUFFIXES
+from capkit.data.images import MEDIA_SUFFIXES
 
 # Headers are compared in lower case, with everything but letters removed.
 _ROLES = {
@@ -23,7 +22,7 @@ _ROLES = {
 SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30  # lines
-_MEDIA = tuple(PHOTO_SUFFIXES | VIDEO_SUFFIXES)
+_MEDIA = tuple(MEDIA_SUFFIXES)
 
 
 @dataclass
