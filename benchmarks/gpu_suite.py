@@ -21,6 +21,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ ROOT = Path(__file__).parent.parent
 _SETUP_PARTS = ("wheels", "model")  # these run whatever `--only` says
 _TEST_SECONDS = 170
 _THREADS_SIDE_BY_SIDE = 2
+_SECONDS_TO_STOP = 3
 _LAST_LINES = 6
 _LINE_LENGTH = 200
 
@@ -62,8 +64,7 @@ def _python(arguments: str, *paths: Path) -> list[str]:
 
 
 def _pytest(files: str, selection: str = "") -> list[str]:
-    # -x prints a failure at once, before the time limit can cut its traceback off.
-    return [*_python(f"-m pytest -x -v -p no:cacheprovider {files}"), "-m", "", "-k", selection]
+    return [*_python(f"-m pytest -v --tb=short --durations=5 -p no:cacheprovider {files}"), "-m", "", "-k", selection]
 
 
 def checking_parts() -> list[Part]:
@@ -210,8 +211,7 @@ class Suite:
             exit_status = child.wait(min(part.seconds * self._stretch, self._deadline - start))
             status = "failed" if exit_status else "passed"
         except subprocess.TimeoutExpired:
-            os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
+            _stop(child)
             status = "ran out of time"
         seconds = round(time.monotonic() - start, 1)
         last_lines = [] if status == "passed" else _last_lines(output_file) + _last_lines(error_file)
@@ -227,6 +227,16 @@ class Suite:
             print(f"    {row['runtime']}, batch {row['batch']}, {row['stage']}: {timing}", flush=True)
         for line in outcome.last_lines:
             print(f"    | {line}", flush=True)
+
+
+def _stop(child: subprocess.Popen[bytes]) -> None:
+    """End a part and all that it started. Ctrl-C comes first, so that pytest prints the failures that it has seen."""
+    os.killpg(child.pid, signal.SIGINT)
+    with suppress(subprocess.TimeoutExpired):
+        child.wait(_SECONDS_TO_STOP)
+    with suppress(ProcessLookupError):
+        os.killpg(child.pid, signal.SIGKILL)
+    child.wait()
 
 
 def _last_lines(file: Path) -> list[str]:
