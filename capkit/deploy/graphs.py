@@ -16,8 +16,7 @@ from capkit import __version__
 from capkit.config import WEIGHTS_FILE, ModelConfig, Precision, read_config
 from capkit.deploy.verify import batches_to_check, check_runtime, record_with_torch, reference_of, write_reference
 from capkit.features import flat_names, flatten, random_features
-from capkit.runtime.backends.host import HostDevice
-from capkit.runtime.backends.onnx import OnnxRuntime
+from capkit.runtime.backends.onnx_cpu import OnnxCpuRuntime
 from capkit.runtime.interface import MEMORY, NEXT, Stage
 from capkit.runtime.manifest import (
     EXPORT_FORMAT,
@@ -128,7 +127,7 @@ def _check_on_cpu(export: Export, precision: Precision) -> Agreement:
             graph = export.graph(precision, stage)
             return _widened(graph, Path(scratch)) if precision == "bf16" else graph
 
-        runtime = OnnxRuntime(runnable_graph, HostDevice(), precision, _LARGEST_CHECKED_BATCH)
+        runtime = OnnxCpuRuntime(runnable_graph, precision, _LARGEST_CHECKED_BATCH)
         batches = batches_to_check(_LARGEST_CHECKED_BATCH)
         return check_runtime(runtime, reference_of(export), manifest.extractor, manifest.model, batches)
 

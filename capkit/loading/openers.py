@@ -13,9 +13,10 @@ from capkit.config import Precision
 from capkit.deploy.cache import ModelGraphs, cached_export, exports_of, find_cached_export
 from capkit.errors import UnavailableError
 from capkit.loading.request import Request, allowed_precisions, choose_batch, choose_precision
-from capkit.runtime.backends.host import Device, HostDevice
-from capkit.runtime.interface import Runtime
-from capkit.runtime.manifest import DEFAULT_MAX_BATCH, Export
+from capkit.runtime.backends.onnx import OnnxRuntime
+from capkit.runtime.backends.onnx_cpu import OnnxCpuRuntime
+from capkit.runtime.interface import Runtime, Stage
+from capkit.runtime.manifest import DEFAULT_MAX_BATCH, Export, GraphFile
 from capkit.utils.devices import gpu_index, gpus, require_driver_for, resolve_device, torch_device
 
 if TYPE_CHECKING:
@@ -50,25 +51,25 @@ def _open_torch(request: Request) -> Runtime:
     )
 
 
-def _memory(device: str) -> Device:
+def _new_onnx_runtime(
+    graphs: Callable[[Stage], GraphFile], device: str, precision: Precision, batch: int
+) -> OnnxRuntime:
     if device == "cpu":
-        return HostDevice()
+        return OnnxCpuRuntime(graphs, precision, batch)
     require_driver_for("onnxruntime")
     from capkit.runtime.backends.cuda import CudaDevice
 
-    return CudaDevice(gpu_index(device))
+    return OnnxRuntime(graphs, CudaDevice(gpu_index(device)), precision, batch)
 
 
 def _open_onnx(request: Request) -> Runtime:
-    from capkit.runtime.backends.onnx import OnnxRuntime
-
     device = resolve_device(request.device)
     precision = choose_precision(request, device)
     batch = choose_batch(request, device)
     if request.export:
-        return OnnxRuntime(partial(request.export.graph, precision), _memory(device), precision, batch)
+        return _new_onnx_runtime(partial(request.export.graph, precision), device, precision, batch)
     graphs = ModelGraphs(request.pipeline, precision)
-    runtime = OnnxRuntime(graphs, _memory(device), precision, batch)
+    runtime = _new_onnx_runtime(graphs, device, precision, batch)
     missing = graphs.find(request.wanted_stages)
     if missing and device != "cpu":
         from capkit.runtime.backends.onnx_probe import require_onnx_works

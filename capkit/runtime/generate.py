@@ -125,9 +125,10 @@ def run_search(
         if forced:
             continue
         finished = runtime.finished()
-        awaited = finished if all_beams else finished[:, 0]
-        if awaited.all():
+        is_done = finished.all(axis=1) if all_beams else finished[:, 0]
+        if is_done.all():
             return
+        runtime.retire(is_done)
 
 
 def read_search(runtime: Runtime, all_beams: bool = False) -> SearchResult:

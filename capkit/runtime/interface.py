@@ -81,6 +81,13 @@ class Runtime(ABC):
         """
         return self.read("finished")[0]
 
+    def retire(self, is_done: np.ndarray) -> None:  # noqa: B027 (a GPU's shapes are fixed)
+        """Say which photos, as bool [batch], need no more steps in this search.
+
+        This is a hint: their beams may stay as they are now. Until the next `encode`, steps may be given no inputs,
+        and of the step's buffers only those in `BEAM_STATE` may be read.
+        """
+
     def prefetch(self, pixels: np.ndarray) -> None:  # noqa: B027 (a CPU has nothing to upload)
         """Get the next batch ready for its upload while the device works on the current one.
 

@@ -28,7 +28,8 @@ class Binding(NamedTuple):
     address: int
 
 
-def _bytes_per_row(spec: TensorSpec) -> int:
+def bytes_per_row(spec: TensorSpec) -> int:
+    """Return the size of one photo's part of a buffer."""
     element_size = 2 if spec.dtype == "bfloat16" else np.dtype(spec.dtype).itemsize  # NumPy has no bfloat16
     return math.prod(spec.shape) * element_size
 
@@ -84,20 +85,24 @@ class GraphRuntime(Runtime):
         steps = self._steps + 1 if name.startswith(NEXT) else self._steps
         side = steps % 2 if buffer in self._double_buffered else 0
         if (buffer, side) not in self._addresses:
-            self._addresses[buffer, side] = self.memory.allocate(self.max_batch * _bytes_per_row(self._specs[name]))
+            self._addresses[buffer, side] = self.memory.allocate(self.max_batch * bytes_per_row(self._specs[name]))
         return self._addresses[buffer, side]
 
-    def _bind(self, specs: Iterable[TensorSpec], rows: int) -> list[Binding]:
-        return [Binding(spec.name, spec.dtype, (rows, *spec.shape), self._address(spec.name)) for spec in specs]
+    def _bind(self, specs: Iterable[TensorSpec], rows: int, first_row: int = 0) -> list[Binding]:
+        bindings = []
+        for spec in specs:
+            address = self._address(spec.name) + first_row * bytes_per_row(spec)
+            bindings.append(Binding(spec.name, spec.dtype, (rows, *spec.shape), address))
+        return bindings
 
-    def _launch_for(self, stage: Stage) -> Launch:
-        """Return the function that runs a stage at this batch size on the current buffers, preparing it once."""
+    def _launch(self, stage: Stage) -> None:
+        """Run a stage at this batch size on the current buffers. Each such launch is prepared once."""
         rows = self.batch if self.device == "cpu" else bucket(self.batch, self.max_batch)
         key = (stage, rows, self._steps % 2)
         if key not in self._launches:
             graph = self._graphs[stage]
             self._launches[key] = self._prepare(stage, self._bind(graph.inputs, rows), self._bind(graph.outputs, rows))
-        return self._launches[key]
+        self._launches[key]()
 
     def _upload(self, inputs: dict[str, np.ndarray]) -> None:
         copies = {}
@@ -115,8 +120,7 @@ class GraphRuntime(Runtime):
             self._steps = 0
         if inputs:
             self._upload(inputs)
-        launch = self._launch_for(stage)
-        launch()
+        self._launch(stage)
         if stage == "step":
             self._steps += 1
 

@@ -63,6 +63,10 @@ class HostDevice(Device):
         padding = -block.ctypes.data % _CACHE_LINE
         return block.ctypes.data + padding
 
+    def copy(self, source: int, target: int, size: int) -> None:
+        """Copy `size` bytes from one address to another."""
+        ctypes.memmove(target, source, size)
+
     def upload(self, copies: Copies) -> None:
         for address, array in copies.items():
             ctypes.memmove(address, array.ctypes.data, array.nbytes)

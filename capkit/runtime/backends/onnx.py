@@ -1,4 +1,4 @@
-"""The `onnx` runtime: ONNX Runtime on the CPU, or on CUDA with every buffer on the device."""
+"""The `onnx` runtime: ONNX Runtime with every buffer on the device. `onnx_cpu` adds what only a CPU needs."""
 
 import itertools
 from collections.abc import Callable
@@ -18,6 +18,8 @@ REINSTALL = "pip uninstall -y onnxruntime onnxruntime-gpu, then install capkit a
 _INSTALL_CUDA = "It needs CUDA 13 and cuDNN 9: pip install 'onnxruntime-gpu[cuda,cudnn]', or pass --device cpu."
 _CUDA_PROVIDER = "CUDAExecutionProvider"
 _LOG_FATAL_ONLY = 4
+# On a CPU, SkipLayerNormalization takes six times as long as the Add and LayerNormalization that it replaces.
+_SLOW_CPU_FUSIONS = {"SkipLayerNormFusion"}
 # ONNX's codes for element types. They are written out because importing `onnx` would slow down start-up.
 _ELEMENT_TYPES = {"float32": 1, "uint8": 2, "int32": 6, "int64": 7, "bool": 9, "float16": 10, "bfloat16": 16}
 
@@ -78,21 +80,30 @@ class OnnxRuntime(GraphRuntime):
         }
         return [(_CUDA_PROVIDER, options)]
 
-    def _open(self, stage: Stage, graph: GraphFile) -> None:
+    def _new_session(self, graph: GraphFile, threads: int) -> Any:
         options = self.api.SessionOptions()
-        options.intra_op_num_threads = usable_cores()  # it would count all the machine's, even those denied to us
+        options.intra_op_num_threads = threads
         # Each stage has its own threads, which would otherwise spin on the cores that the next stage needs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        disabled = _SLOW_CPU_FUSIONS if self.memory.kind == "cpu" else None
         try:
-            session = self.api.InferenceSession(graph.path, options, self._providers(), enable_fallback=0)
+            session = self.api.InferenceSession(
+                graph.path, options, self._providers(), enable_fallback=0, disabled_optimizers=disabled
+            )
         except Exception as error:
             raise _failure(f"load {graph.path}", self.device, error) from None
         if self.memory.kind == "cuda" and _CUDA_PROVIDER not in session.get_providers():
             raise UnavailableError(f"ONNX Runtime could not start CUDA, and would have used the CPU. {_INSTALL_CUDA}")
-        self._sessions[stage] = session
+        return session
+
+    def _open(self, stage: Stage, graph: GraphFile) -> None:
+        # Left to itself, it would count all the machine's cores, even those denied to us.
+        self._sessions[stage] = self._new_session(graph, usable_cores())
 
     def _prepare(self, stage: Stage, inputs: list[Binding], outputs: list[Binding]) -> Launch:
-        session = self._sessions[stage]
+        return self._launch_of(self._sessions[stage], stage, inputs, outputs)
+
+    def _launch_of(self, session: Any, stage: Stage, inputs: list[Binding], outputs: list[Binding]) -> Launch:
         io_binding = session.io_binding()
         for name, dtype, shape, address in inputs:
             io_binding.bind_input(name, self.memory.kind, self.memory.index, _ELEMENT_TYPES[dtype], shape, address)
