@@ -263,13 +263,14 @@ def _check_extractor(runtime: Runtime, reference: Reference, spec: ExtractorSpec
 
 
 def _teacher_forced_error(runtime: Runtime, reference: Reference, rows: np.ndarray, tolerance: float) -> float:
-    """Return the worst photo's root mean square error in log-probabilities, or infinity if beam scores are off.
+    """Return the worst photo's root mean square error in log-probabilities, or raise _Fault.
 
     Each step starts from the reference's own state, so a near tie that falls the other way cannot part the two.
     """
     runtime.encode()
     squared_errors = np.zeros(len(rows))
     counts = np.zeros(len(rows))
+    score_errors = []
     for step in range(len(reference["words"])):
         before = _stored_state(reference, step, rows)
         runtime.run("step", before)
@@ -283,9 +284,15 @@ def _teacher_forced_error(runtime: Runtime, reference: Reference, rows: np.ndarr
 
         expected_scores = reference["state/scores"][step + 1][rows]
         is_possible = expected_scores > IMPOSSIBLE / 2
-        if not (np.abs(scores - expected_scores)[is_possible] <= 10 * tolerance).all():
-            return np.inf
-    return float(np.sqrt(squared_errors / counts).max())
+        score_errors.append(np.abs(scores - expected_scores)[is_possible].max(initial=0))
+
+    error = float(np.sqrt(squared_errors / counts).max())
+    if not error <= tolerance:  # NaN fails too
+        raise _Fault(f"log-probabilities differ by {error:.2g}, past {tolerance}")
+    score_error = np.max(score_errors)
+    if not score_error <= 10 * tolerance:
+        raise _Fault(f"its log-probabilities are right, but beam scores differ by {score_error:.2g}")
+    return error
 
 
 def _share_of_same_captions(
@@ -333,8 +340,6 @@ def _check_captioner(
     tolerance = TOLERANCES[runtime.precision].log_probs
     runtime.give_features(_stored_features(reference, "given", config.sources, rows), config.sources)
     error = _teacher_forced_error(runtime, reference, rows, tolerance)
-    if not error <= tolerance:  # NaN fails too
-        raise _Fault(f"log-probabilities differ by {error:.2g}, past {tolerance}")
     share = _share_of_same_captions(runtime, reference, rows, tolerance)
     if share is None:
         raise _Fault("its search strays from torch's")

@@ -1,6 +1,8 @@
 """The fused runtime's choice of kernels, with an injected timer, and its transfers."""
 
+import gc
 import math
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -9,7 +11,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from capkit.features import random_features
-from capkit.runtime.backends import fused_choice
+from capkit.runtime.backends import fused_buffers, fused_choice
 from capkit.runtime.backends.fused import FusedRuntime
 from capkit.runtime.backends.fused_buffers import Bucket
 from capkit.runtime.backends.fused_choice import KernelChooser, time_in_cuda_graph
@@ -52,6 +54,7 @@ def test_the_fastest_implementation_is_timed_once_and_remembered(times, expected
     assert run_one_step([], seed=1) == (expected, 0)
 
 
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")  # no kernel is really launched
 def test_the_fused_step_is_used_where_it_is_fastest():
     kernels, _ = run_one_step([2, 1, 1, 2, 3])
     assert "select_kernel" in kernels
@@ -91,6 +94,22 @@ def test_timing_takes_each_remaining_step_and_leaves_the_search_alone(monkeypatc
     assert 0 < time_in_cuda_graph("step", step, bucket) < math.inf
     assert furthest.item() == 4
     assert bucket.tensors["position"].item() == 2
+
+
+def test_a_captured_stage_keeps_the_tensors_that_only_its_function_holds(monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr(fused_buffers, "capturing", mock.MagicMock())
+        for name in ("Stream", "current_stream", "stream"):
+            monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    bucket = Bucket(1, torch.device("cuda:0"))
+    weight = torch.full((1, 100), 3.0, device=DEVICE)
+    is_alive = weakref.ref(weight)
+    replay = bucket.capture("step", lambda tensors, weight=weight: {"logits": 2 * weight})
+    del weight
+    gc.collect()
+    assert is_alive() is not None
+    replay()
+    assert (bucket.tensors["logits"] == 6).all()
 
 
 @pytest.fixture

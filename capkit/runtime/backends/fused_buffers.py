@@ -1,6 +1,7 @@
 """The `fused` runtime's tensors, which keep their addresses, and the CUDA graphs that read and write them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,6 +13,21 @@ from capkit.runtime.stages import Tensors
 
 StageFunction = Callable[[Tensors], dict[str, Tensor]]
 Replay = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class CapturedStage:
+    """Replays a CUDA graph, and keeps alive the function that it recorded.
+
+    A graph holds only addresses. Without the function, tensors that it alone owns, such as a rearranged copy of a
+    weight, would be freed, and the graph would read whatever took their place.
+    """
+
+    graph: torch.cuda.CUDAGraph
+    function: StageFunction
+
+    def __call__(self) -> None:
+        self.graph.replay()
 
 
 class Bucket:
@@ -42,7 +58,7 @@ class Bucket:
                 self._buffer_for(name, tensor)
         with capturing(stream) as graph:
             self._run(stage, function)
-        return graph.replay
+        return CapturedStage(graph, function)
 
     def _buffer_for(self, name: str, like: Tensor) -> Tensor:
         if name not in self.tensors:
