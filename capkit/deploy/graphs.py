@@ -36,6 +36,7 @@ from capkit.utils.files import file_digest
 from capkit_export.onnx_graph import passes
 from capkit_export.onnx_graph.quantize import quantize_products
 from capkit_export.onnx_graph.tracing import trace
+from capkit_export.onnx_graph.written_slots import attend_to_written_slots
 from capkit_export.plugins.nodes import PLUGIN_NODES
 
 log = logging.getLogger(__name__)
@@ -98,6 +99,8 @@ def _adapt(model: ir.Model, precision: Precision) -> None:
         passes.compute_in_float32(model, ["LayerNormalization"])
     if precision == "int8":
         is_extractor = model.graph.inputs[0].name == "pixels"
+        if not is_extractor:
+            attend_to_written_slots(model)  # only a CPU runs int8
         quantize_products(model, outliers=is_extractor)
     if precision == "bf16":  # opset 20 defines these for no bfloat16
         passes.compute_in_float32(model, ["Conv", "MaxPool", "Resize", "Sin", "Cos"])

@@ -68,6 +68,16 @@ def test_a_row_of_negative_gelu_outputs_is_not_clipped():
     assert worst_error(random.standard_normal((256, 32)), -random.random((9, 256)), "Gelu", outliers=True) < 0.04
 
 
+def test_relu_outputs_get_the_whole_range_and_negative_inputs_count_for_nothing():
+    weight = np.eye(256)
+    levels = np.arange(256.0)[None]
+    assert worst_error(weight, levels, "Relu", outliers=False) < 1e-6
+    model = product_graph(weight, "Relu")
+    quantize_products(model)
+    rows = np.concatenate([np.where(levels % 2, levels, -1e4), -1 - levels])
+    np.testing.assert_allclose(run(model, rows), rows.clip(0), rtol=1e-6)
+
+
 @pytest.mark.parametrize("activation", ["Identity", "Gelu", "Relu"])
 @pytest.mark.parametrize("outliers", [False, True])
 def test_a_row_does_not_depend_on_the_others(activation, outliers):

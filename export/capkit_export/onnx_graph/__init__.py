@@ -1,1 +1,1 @@
-"""From a torch module to a finished ONNX file: `tracing` makes the graph, and `passes` and `quantize` rewrite it."""
+"""From a torch module to a finished ONNX file: `tracing` makes the graph, and the other modules rewrite it."""

@@ -14,6 +14,7 @@ _FEWEST_WEIGHTS = 1024  # a smaller product is not worth quantising
 _BLOCK = 128
 _TINY = np.array(1e-12, np.float32)  # the least scale, so that a row of zeros divides safely
 _CENTRED_ZERO = 128  # the uint8 that stands for 0
+_RELU_ZERO = 0
 _GELU_ZERO = 32  # GELU's outputs are mostly positive, so that side gets most of the range
 
 
@@ -46,10 +47,12 @@ def quantize_weight(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _row_peaks(build: Rewriter, rows: ir.Value, zero_point: int) -> ir.Value:
     """Return [..., 1]: for each row, the value that the largest uint8 must stand for if the whole row is to fit."""
     last_axis = build.constant(np.array([-1]))
+    if zero_point == _CENTRED_ZERO:  # a row of zeros is divided by 0, but whatever that gives is multiplied by 0
+        return build("ReduceMax", build("Abs", rows), last_axis)
     tiny = build.constant(_TINY)
-    if zero_point == _CENTRED_ZERO:
-        return build("Max", build("ReduceMax", build("Abs", rows), last_axis), tiny)
     highest = build("ReduceMax", rows, last_axis)
+    if zero_point == _RELU_ZERO:
+        return build("Max", highest, tiny)
     lowest = build("ReduceMin", rows, last_axis)
     top_per_bottom = build.constant(np.array((255 - zero_point) / -zero_point, np.float32))
     return build("Max", highest, build("Mul", lowest, top_per_bottom), tiny)
@@ -59,11 +62,18 @@ def _product_by_rows(build: Rewriter, rows: ir.Value, weight: np.ndarray, zero_p
     """Multiply in int8, with one scale for each row."""
     integers, scales = quantize_weight(weight)
     peaks = _row_peaks(build, rows, zero_point)
-    step = build.constant(np.array(1 / (255 - zero_point), np.float32))
+    step = np.array(1 / (255 - zero_point), np.float32)
     zero = build.constant(np.array(zero_point, np.uint8))
-    quantized = build("QuantizeLinear", build("Div", rows, peaks), step, zero)
-    operands = quantized, build.constant(integers), step, build.constant(scales), zero
-    return build("Mul", build("com.microsoft::MatMulIntegerToFloat", *operands), peaks)
+    quantized = build("QuantizeLinear", build("Div", rows, peaks), build.constant(step), zero)
+    operands = quantized, build.constant(integers), peaks, build.constant(scales * step), zero
+    return build("com.microsoft::MatMulIntegerToFloat", *operands)
+
+
+def _product_after_relu(build: Rewriter, relu: ir.Node, weight: np.ndarray) -> ir.Value:
+    """Multiply a ReLU's outputs in int8, by rows. They get all of uint8's range, whose lower end does the ReLU."""
+    unclipped = relu.inputs[0]
+    assert unclipped is not None
+    return _product_by_rows(build, unclipped, weight, _RELU_ZERO)
 
 
 def _product_after_gelu(build: Rewriter, rows: ir.Value, weight: np.ndarray) -> ir.Value:
@@ -108,6 +118,8 @@ def quantize_products(model: ir.Model, outliers: bool = False) -> None:
             product = _product_after_gelu(build, rows, weight)
         elif outliers and weight.shape[0] >= 4 * weight.shape[1]:
             product = _product_by_blocks(build, rows, weight)
+        elif producer is not None and producer.op_type == "Relu":
+            product = _product_after_relu(build, producer, weight)
         else:
             product = _product_by_rows(build, rows, weight)
         if bias is not None:
