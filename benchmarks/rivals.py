@@ -7,6 +7,7 @@ Transformer, which is the only one of these models that it can express).
 import argparse
 import importlib.util
 import logging
+import math
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks.floor import count_multiply_adds, floor_ms, peak_per_core
 from capkit.bench.latency import Benchmark
 from capkit.bench.report import Failure, Report
 from capkit.bench.timing import Result, measure
@@ -26,7 +28,9 @@ from capkit.bench.workload import preset_model
 from capkit.cli.bench import print_report
 from capkit.config import ModelConfig
 from capkit.errors import CapkitError
-from capkit.loading import locate
+from capkit.features import random_features
+from capkit.loading import locate, open_runtime
+from capkit.runtime.generate import run_search
 from capkit.text.vocabulary import SPECIAL_TOKENS
 from capkit.utils.devices import resolve_device
 from capkit.utils.prefetch import usable_cores
@@ -88,18 +92,25 @@ def _write_ctranslate2_model(config: ModelConfig, folder: str, compute_type: str
 
 
 def _time_translator(benchmark: Benchmark, folder: str, precision: str, batch: int) -> Result:
-    """Time CTranslate2 on one thread and on all, and keep the faster. At batch 1 its threads can cost time."""
+    """Time CTranslate2 in each way that it can use the cores, and keep the fastest.
+
+    The ways are one thread, all threads on each operator, and a share of the batch for each core.
+    """
     import ctranslate2
 
     config = benchmark.config
     words = config.vocabulary[len(SPECIAL_TOKENS) :]
     sentences = [list(words[row : row + config.feature_tokens]) for row in range(batch)]
+    cores = usable_cores()
     results = []
-    for threads in {1, usable_cores()}:
-        translator = ctranslate2.Translator(folder, compute_type=_COMPUTE_TYPES[precision], intra_threads=threads)
+    for shares, threads in {(1, 1), (1, cores), (min(batch, cores), 1)}:
+        translator = ctranslate2.Translator(
+            folder, compute_type=_COMPUTE_TYPES[precision], inter_threads=shares, intra_threads=threads
+        )
         translate = partial(
             translator.translate_batch,
             sentences,
+            max_batch_size=math.ceil(batch / shares),
             beam_size=benchmark.request.pipeline.beam,
             length_penalty=0,
             min_decoding_length=config.architecture.max_length,
@@ -115,6 +126,19 @@ def _time_ctranslate2(benchmark: Benchmark, batches: list[int]) -> Iterator[Resu
             _write_ctranslate2_model(benchmark.config, folder, compute_type)
             for batch in batches:
                 yield _time_translator(benchmark, folder, precision, batch)
+
+
+def _print_floors(benchmark: Benchmark, batches: list[int]) -> None:
+    """Print the least time that the workload's products with weights could take on this CPU."""
+    config = benchmark.config
+    runtime = open_runtime(replace(benchmark.request, runtime="torch", quiet=True))
+    runtime.give_features(random_features(config.sources, 1), config.sources)
+    per_photo = count_multiply_adds(partial(run_search, runtime, config.architecture.max_length, forced=True))
+    print(f"\nA photo takes {per_photo / 1e9:.2f} G multiply-adds with weights.", file=sys.stderr)
+    for precision in _COMPUTE_TYPES:
+        peak = f"{peak_per_core(precision) / 1e9:.0f} G a second on each core"
+        floors = [f"{floor_ms(batch * per_photo, precision):.1f} ms at batch {batch}" for batch in batches]
+        print(f"The {precision} floor, at {peak}: {', '.join(floors)}.", file=sys.stderr)
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -157,6 +181,8 @@ def main() -> int:
             report.failures.append(Failure("compile", str(error)))
 
     print_report(report, arguments.json)
+    if device == "cpu":
+        _print_floors(benchmark, arguments.batch)
     if arguments.chart and report.results:
         from capkit.bench.chart import draw_latency
 
