@@ -17,7 +17,10 @@ def export(
         str | None, typer.Option(help="Build for this GPU without having it. With no GPU, by default sm80: an A100.")
     ] = None,
     precision: Annotated[
-        list[str] | None, typer.Option(help="fp32, fp16, bf16 or int8; repeat for several. fp32, or fp16 with --trt.")
+        list[str] | None,
+        typer.Option(
+            help="fp32, fp16, bf16 or int8; repeat for several. fp32 (and int8 on siglip2), or fp16 with --trt."
+        ),
     ] = None,
     beam: options.Beam = None,
     max_batch: Annotated[int | None, typer.Option(min=1, max=4096, help="The largest batch. By default 64.")] = None,

@@ -1,16 +1,17 @@
 """Trace a pipeline's stages into ONNX graphs, and check them against torch."""
 
+import copy
 import importlib.metadata
 import logging
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import onnx_ir as ir
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from capkit import __version__
 from capkit.config import WEIGHTS_FILE, ModelConfig, Precision, read_config
@@ -35,6 +36,7 @@ from capkit.runtime.stages import StageModules
 from capkit.utils.files import file_digest
 from capkit_export.onnx_graph import passes
 from capkit_export.onnx_graph.quantize import quantize_products
+from capkit_export.onnx_graph.tower import quantize_rotated_products
 from capkit_export.onnx_graph.tracing import trace
 from capkit_export.onnx_graph.written_slots import attend_to_written_slots
 from capkit_export.plugins.nodes import PLUGIN_NODES
@@ -90,6 +92,13 @@ def _tensor_specs(values: Iterable[ir.Value]) -> tuple[TensorSpec, ...]:
     return msgspec.convert(fields, tuple[TensorSpec, ...])  # this refuses any free axis but the batch
 
 
+def _prepared_for_int8(extractor_stage: nn.Module) -> nn.Module:
+    """Return a copy of the extractor's stage, in the form that int8 rounds best."""
+    prepared: Any = copy.deepcopy(extractor_stage)
+    prepared.extractor.prepare_for_int8()
+    return prepared
+
+
 def _adapt(model: ir.Model, precision: Precision) -> None:
     """Rewrite a traced graph, in place, for the runtimes that take this precision."""
     passes.cast_bytes_first(model)
@@ -99,7 +108,9 @@ def _adapt(model: ir.Model, precision: Precision) -> None:
         passes.compute_in_float32(model, ["LayerNormalization"])
     if precision == "int8":
         is_extractor = model.graph.inputs[0].name == "pixels"
-        if not is_extractor:
+        if is_extractor:
+            quantize_rotated_products(model)
+        else:
             attend_to_written_slots(model)  # only a CPU runs int8
         quantize_products(model, outliers=is_extractor)
     if precision == "bf16":  # opset 20 defines these for no bfloat16
@@ -178,7 +189,10 @@ class Tracer:
         plugin_graphs: dict[Stage, Graph] = {}
         for stage, example in _examples(export.manifest, modules).items():
             log.info("Exporting the %s in %s.", stage, precision)
-            traced = trace(modules(stage), example.inputs, example.output_names)
+            module = modules(stage)
+            if stage == "extractor" and precision == "int8":
+                module = _prepared_for_int8(module)
+            traced = trace(module, example.inputs, example.output_names)
             graphs[stage] = _write_graph(traced, precision, export.folder, f"{stage}.onnx")
             if stage in plugin_stages:
                 traced = trace(plugin_modules(stage), example.inputs, example.output_names)

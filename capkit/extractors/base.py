@@ -74,6 +74,12 @@ class Backbone(nn.Module, ABC):
         """Return a digest of the pretrained weights, which a model stores so as to refuse any others."""
         return fingerprint_of(self)
 
+    def prepare_for_int8(self) -> None:
+        """Change, in place, into a form that gives the same features and loses less when it is quantised.
+
+        Export calls this on a copy. Most backbones have no such form.
+        """
+
     def normalise(self, images: Tensor) -> Tensor:
         """Scale images [batch, 3, size, size] from 0 to 255 to what the network expects, in its dtype."""
         channels = []
@@ -109,6 +115,11 @@ class Extractor(nn.Module):
                 self._output_names[name, source.name] = output_name
                 sources.append(replace(source, name=output_name))
         self.sources = tuple(sources)
+
+    def prepare_for_int8(self) -> None:
+        """Change each backbone, in place, into the form that int8 rounds best."""
+        for backbone in self.backbones.values():
+            backbone.prepare_for_int8()
 
     def forward(self, pixels: Tensor) -> Features:
         """Compute the features of uint8 pixels [batch, size, size, 3]."""

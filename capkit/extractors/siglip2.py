@@ -15,6 +15,7 @@ from capkit.errors import CapkitError
 from capkit.extractors.base import GRID_TOKENS, Backbone, fingerprint_of, unmasked
 from capkit.extractors.contrastive import SIGLIP_MEAN, SIGLIP_STD
 from capkit.extractors.hub import load_pretrained
+from capkit.extractors.rotation import Rotation, fold_norm, rotate_inputs, rotate_outputs
 from capkit.extractors.token_merging import match_tokens, membership, merge_schedule, merge_tokens
 from capkit.features import Features
 
@@ -60,6 +61,13 @@ class _SelfAttention(nn.Module):
         attended = functional.scaled_dot_product_attention(queries, keys, values, bias)
         return self.out_proj(attended.transpose(1, 2).flatten(2)), keys
 
+    def rotate_values(self) -> None:
+        """Rotate each head's values, and turn them back in the output's weights."""
+        width = self.out_proj.in_features
+        rotation = Rotation.of_width(width // self.heads)
+        rotate_outputs(self.qkv_proj, rotation, start=2 * width)
+        rotate_inputs(self.out_proj, rotation)
+
 
 class _Layer(nn.Module):
     """A pre-norm Transformer layer that merges tokens between its attention and its feed-forward block."""
@@ -67,10 +75,11 @@ class _Layer(nn.Module):
     def __init__(self, config: Any, merges: int) -> None:
         super().__init__()
         self.merges = merges
-        self.layer_norm1 = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+        self.layer_norm1: Any = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
         self.self_attn = _SelfAttention(config)
-        self.layer_norm2 = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+        self.layer_norm2: Any = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
         self.mlp = _FeedForward(config)
+        self.output_rotation: nn.Module = nn.Identity()  # only int8 has one
 
     def forward(self, tokens: Tensor, sizes: Tensor, token_of_patch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Advance the tokens [batch, tokens, width], their sizes [batch, tokens] and each patch's token."""
@@ -81,7 +90,24 @@ class _Layer(nn.Module):
             tokens, sizes = merge_tokens(tokens, sizes, destinations, tokens.shape[1] - self.merges)
             token_of_patch = destinations.gather(1, token_of_patch)
         tokens = tokens + self.mlp(self.layer_norm2(tokens))
-        return tokens, sizes, token_of_patch
+        return self.output_rotation(tokens), sizes, token_of_patch
+
+    def start_rotating(self, rotation: Rotation) -> None:
+        """Take plain tokens and give rotated ones. Each norm's output is rotated as it is computed."""
+        self.layer_norm1 = nn.Sequential(self.layer_norm1, rotation)
+        self.layer_norm2 = nn.Sequential(self.layer_norm2, rotation)
+        rotate_inputs(self.self_attn.qkv_proj, rotation)
+        rotate_inputs(self.mlp.fc1, rotation)
+        self.output_rotation = rotation
+
+    def work_rotated(self, rotation: Rotation) -> None:
+        """Take and give rotated tokens. Only the weights change."""
+        self.layer_norm1 = fold_norm(self.layer_norm1, self.self_attn.qkv_proj)
+        self.layer_norm2 = fold_norm(self.layer_norm2, self.mlp.fc1)
+        rotate_inputs(self.self_attn.qkv_proj, rotation)
+        rotate_inputs(self.mlp.fc1, rotation)
+        rotate_outputs(self.self_attn.out_proj, rotation)
+        rotate_outputs(self.mlp.fc2, rotation)
 
 
 class _PoolingHead(nn.Module):
@@ -155,7 +181,7 @@ class MergingSiglip(Backbone):
         with torch.device("meta"):  # without memory or random values: the checkpoint's tensors take their place
             self.embeddings = _Embeddings(config, patches)
             self.layers = nn.ModuleList(_Layer(config, merges) for merges in schedule)
-            self.post_layernorm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+            self.post_layernorm: nn.Module = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
             self.head = _PoolingHead(config)
         self.load_state_dict(_fused_weights(tower, config.num_hidden_layers), assign=True)
         self.sources = (
@@ -165,6 +191,21 @@ class MergingSiglip(Backbone):
 
     def fingerprint(self) -> str:
         return self._fingerprint
+
+    def prepare_for_int8(self) -> None:
+        """Rotate the tokens between the first layer and the last norm.
+
+        The first layer's norms mute the large channels of the position embeddings. Rotated before those norms, these
+        channels would drown the rest.
+        """
+        layers: list[Any] = list(self.layers)
+        rotation = Rotation.of_width(self.sources[0].width)
+        layers[0].start_rotating(rotation)
+        for layer in layers[1:]:
+            layer.work_rotated(rotation)
+        for layer in layers:
+            layer.self_attn.rotate_values()
+        self.post_layernorm = nn.Sequential(rotation.inverse(), self.post_layernorm)
 
     def forward(self, images: Tensor) -> Features:
         tokens = self.embeddings(self.normalise(images))

@@ -9,11 +9,12 @@ openers  opens one runtime
 from capkit.loading.choice import open_runtime, require_known_runtime
 from capkit.loading.folders import locate, model_files, resolve_model
 from capkit.loading.openers import RUNTIMES
-from capkit.loading.request import Request
+from capkit.loading.request import Request, is_made_for_int8
 
 __all__ = [
     "RUNTIMES",
     "Request",
+    "is_made_for_int8",
     "locate",
     "model_files",
     "open_runtime",

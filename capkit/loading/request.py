@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 
-from capkit.config import Precision
+from capkit.config import ExtractorSpec, Precision
 from capkit.errors import CapkitError, UnavailableError
 from capkit.runtime.interface import Stage
 from capkit.runtime.manifest import DEFAULT_MAX_BATCH, Export
 from capkit.runtime.pipeline import Pipeline
+from capkit.utils.devices import has_fast_int8
 
 CPU_BATCH = 8
 
-# What each runtime can do on each kind of device, the default first.
+# What each runtime can do on each kind of device, the default first. `is_made_for_int8` names the exception.
 _PRECISIONS: dict[tuple[str, str], tuple[Precision, ...]] = {
     ("torch", "cpu"): ("fp32", "bf16", "fp16"),
     ("torch", "cuda"): ("fp32", "fp16", "bf16"),
@@ -45,8 +46,17 @@ class Request:
         return self.device not in (None, "auto")
 
 
+def is_made_for_int8(extractor: ExtractorSpec | None) -> bool:
+    """Whether a model runs in int8 on a CPU by default. Those on other extractors lose more, and stay in fp32."""
+    return extractor is not None and extractor.name == "siglip2"
+
+
 def _supported_precisions(request: Request, device: str) -> tuple[Precision, ...]:
-    return _PRECISIONS[request.runtime, device.partition(":")[0]]
+    precisions = _PRECISIONS[request.runtime, device.partition(":")[0]]
+    extractor = request.pipeline.only(request.wanted_stages).extractor  # stored features have nothing to gain
+    if "int8" in precisions and is_made_for_int8(extractor) and has_fast_int8():
+        return ("int8", *(name for name in precisions if name != "int8"))
+    return precisions
 
 
 def allowed_precisions(request: Request, device: str) -> list[Precision]:

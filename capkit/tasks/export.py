@@ -12,7 +12,7 @@ from capkit.data.split_record import SPLITS_FILE
 from capkit.deploy.engines import plan_engines
 from capkit.deploy.folder import ExportJob, write_export
 from capkit.errors import CapkitError
-from capkit.loading import locate
+from capkit.loading import is_made_for_int8, locate
 from capkit.runtime.manifest import LARGEST_MAX_BATCH, Export, Manifest
 from capkit.utils.files import PathLike
 
@@ -101,7 +101,8 @@ def export(
         out: The folder to write.
         trt: Also build TensorRT engines, and with them fp32 graphs for machines that have no GPU.
         arch: The GPU to build for, such as "sm80". By default the one that is here, or else an A100.
-        precisions: Any of fp32, fp16, bf16 and int8. By default fp32, or fp16 with `trt`.
+        precisions: Any of fp32, fp16, bf16 and int8. By default fp32, and for a model on `siglip2` also int8. With
+            `trt`, by default fp16.
         beam: The width of the beam search, which is fixed in the graphs. By default 5.
         max_batch: The largest batch. By default 64.
         device: The GPU to build engines on, or "cpu" to build without one.
@@ -119,6 +120,8 @@ def export(
     engine_precisions = _engine_precisions(named_precisions, source) if trt else []
     copy_all = not named_precisions or model_folder.resolve() == out_folder.resolve()
     graph_precisions = _graph_precisions(engine_precisions or named_precisions, trt, source, copy_all)
+    if source is None and not named_precisions and not trt and is_made_for_int8(request.pipeline.extractor):
+        graph_precisions.append("int8")  # so that the export captions as its model does
     splits_file = model_folder / SPLITS_FILE  # it lets `eval` of the export tell which photos were trained on
     job = ExportJob(
         pipeline=request.pipeline,

@@ -221,3 +221,10 @@ def has_bf16(device: str) -> bool:
     if device == "cpu":
         return torch.cpu._is_avx512_bf16_supported()
     return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def has_fast_int8() -> bool:
+    """Say whether this CPU has wide int8 multiplications: x86 with AVX2, or ARM with dot products."""
+    from numpy._core._multiarray_umath import __cpu_features__  # what `numpy.show_runtime` prints
+
+    return any(__cpu_features__.get(name) for name in ("AVX2", "ASIMDDP"))
