@@ -5,15 +5,18 @@ The network is used only for a file that this machine lacks, with the user's con
 
 import logging
 import os
+import shutil
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import filelock
 import huggingface_hub
 
 from capkit.errors import CapkitError
+from capkit.extractors.partial_download import NoSuchPartError, download_tensors
 from capkit.registry import require_consent
 from capkit.utils.files import decode_json
 
@@ -60,17 +63,26 @@ def _cached_file(repository: str, file: str) -> Path | None:
     return Path(found) if isinstance(found, str) else None
 
 
-def _download(repository: str, file: str) -> Path:
+@contextmanager
+def _downloading(repository: str, what: str) -> Iterator[None]:
+    """Announce a download that the user has consented to, and explain it if the block fails."""
     require_consent(repository)
-    log.info("Downloading %s of %s from the Hugging Face Hub.", file, repository)
+    log.info("Downloading %s of %s from the Hugging Face Hub.", what, repository)
     try:
         with _hub_mode_lock:
-            return Path(huggingface_hub.hf_hub_download(repository, file))
+            yield
+    except CapkitError:
+        raise
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         raise CapkitError(
             f"Cannot get {repository} from the Hugging Face Hub ({type(error).__name__}), and it is not a folder. "
             "Check the connection and that HF_HOME is writable, or give a copy's folder with --weights."
         ) from error
+
+
+def _download(repository: str, file: str) -> Path:
+    with _downloading(repository, file):
+        return Path(huggingface_hub.hf_hub_download(repository, file))
 
 
 def checkpoint_file(checkpoint: str, file: str) -> Path:
@@ -98,6 +110,32 @@ def _has_weights(folder: Path) -> bool:
     return False
 
 
+def _folder_with_part(checkpoint: str, folder: Path, part: str) -> Path:
+    """Return a folder that has a checkpoint's config, and the weights of its submodule `part` if they can be had.
+
+    `folder` has the config. Unless it also has all the weights, those of the part are downloaded on their own, into
+    the place that the hub's client keeps for other libraries' files.
+    """
+    if Path(checkpoint).is_dir() or _has_weights(folder):
+        return folder
+    commit = folder.name
+    own_folder = Path(huggingface_hub.constants.HF_ASSETS_CACHE, "capkit", checkpoint, commit, part)
+    if _has_weights(own_folder):
+        return own_folder
+    with _downloading(checkpoint, f"the {part.replace('_', ' ')}"):
+        own_folder.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(own_folder / ".lock"):
+            if _has_weights(own_folder):  # another process was quicker
+                return own_folder
+            shutil.copyfile(folder / "config.json", own_folder / "config.json")
+            url = huggingface_hub.hf_hub_url(checkpoint, _WEIGHT_FILES[0], revision=commit)
+            try:
+                download_tensors(url, f"{part}.", own_folder / _WEIGHT_FILES[0])
+            except NoSuchPartError:
+                return folder
+    return own_folder
+
+
 def _from_pretrained(model_class: Any, checkpoint: str, folder: Path, options: dict[str, Any]) -> Any:
     """Load a model with transformers, from `folder` if its weights are there, and else from the hub."""
     options = options | {"dtype": "float32", "output_loading_info": True, "trust_remote_code": False}
@@ -115,12 +153,15 @@ def _from_pretrained(model_class: Any, checkpoint: str, folder: Path, options: d
     return model
 
 
-def load_pretrained(checkpoint: str, classes: Mapping[str, str], attention: str = "sdpa") -> Any:
+def load_pretrained(
+    checkpoint: str, classes: Mapping[str, str], attention: str = "sdpa", part: str | None = None
+) -> Any:
     """Load a checkpoint with transformers, in float32, frozen and in evaluation mode.
 
     `classes` names the transformers class to load for each family of model that will do, such as
     `{"resnet": "ResNetModel"}`. `attention` is transformers' attention implementation. It is always given, since the
-    checkpoint's config could otherwise choose one that is code from the hub.
+    checkpoint's config could otherwise choose one that is code from the hub. `part` names the one submodule that the
+    class loads, such as `vision_model`, so that the rest need not be downloaded.
     """
     config_file = checkpoint_file(checkpoint, "config.json")
     import transformers
@@ -135,7 +176,8 @@ def load_pretrained(checkpoint: str, classes: Mapping[str, str], attention: str 
         options: dict[str, Any] = {"attn_implementation": attention}
         if family == "clip" and "projection_dim" in config:  # each tower's own setting is often a wrong default
             options["projection_dim"] = config["projection_dim"]
-        model = _from_pretrained(getattr(transformers, classes[family]), checkpoint, config_file.parent, options)
+        folder = _folder_with_part(checkpoint, config_file.parent, part) if part else config_file.parent
+        model = _from_pretrained(getattr(transformers, classes[family]), checkpoint, folder, options)
     except CapkitError:
         raise
     except Exception as error:  # transformers and safetensors share no error class

@@ -169,7 +169,7 @@ class MergingSiglip(Backbone):
 
     def __init__(self, checkpoint: str, settings: VisionSettings) -> None:
         super().__init__(SIGLIP_MEAN, SIGLIP_STD)
-        tower = load_pretrained(checkpoint, {"siglip": "SiglipVisionModel"})
+        tower = load_pretrained(checkpoint, {"siglip": "SiglipVisionModel"}, part="vision_model")
         config = tower.config
         if config.hidden_act != "gelu_pytorch_tanh" or not getattr(config, "vision_use_head", True):
             raise CapkitError(f"The siglip2 extractor needs SigLIP's own GELU and pooling head, unlike {checkpoint}.")
