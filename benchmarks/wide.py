@@ -1,0 +1,138 @@
+"""Time each feature as a whole command, from start to exit, on a small and a large input.
+
+Each case starts without its outputs, and with the graphs that it needs in the cache: where it lacks them, its first run
+is not counted. `first-run` alone starts from an empty cache, though with the extractor's weights already downloaded.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from capkit.config import BUNDLED_MODEL, read_config
+from capkit.utils.cache import cache_folder
+from capkit.utils.files import atomic, remove
+
+_OUT = "out"  # the folder that the cases write into
+_LOAD = "import sys, capkit; model = capkit.load(); [model.caption(photo) for photo in sys.argv[1:]]"
+
+
+class Case(NamedTuple):
+    """One command, with paths below the inputs' folder."""
+
+    feature: str
+    input: str
+    command: str  # the arguments of `capkit`, or after "python", those of Python
+
+
+_TRAIN_SMALL = "train set-200 --features store.h5 --out out/run --preset small"
+_TRAIN_FROM = "train set-200 --features store.h5 --out out/run --from bundled"
+CASES = [
+    Case("png", "1 of 640 x 480", "caption png-small"),
+    Case("png", "8 of 12 megapixels", "caption png-large"),
+    Case("heic", "1 of 640 x 480", "caption heic-small"),
+    Case("heic", "8 of 12 megapixels", "caption heic-large"),
+    Case("video", "4 s of 360p", "caption small.mp4"),
+    Case("video", "60 s of 1080p", "caption large.mp4"),
+    Case("attention", "640 x 480", "caption jpg-small/0.jpg --attention out/attention.png"),
+    Case("attention", "12 megapixels", "caption jpg-large/0.jpg --attention out/attention.png"),
+    Case("load", "1 call", f"python -c '{_LOAD}' set-200/0.jpg"),
+    Case("load", "50 calls", f"python -c '{_LOAD}' " + " ".join(f"set-200/{index}.jpg" for index in range(50))),
+    Case("extract", "16 photos", "extract set-16 --out out/store.h5 --extractor {extractor}"),
+    Case("extract", "200 photos", "extract set-200 --out out/store.h5 --extractor {extractor}"),
+    Case("xe", "fine-tuning on 16 photos, by default", "train set-16 --out out/run"),
+    Case("xe", "4 epochs of `small` on 200 photos", f"{_TRAIN_SMALL} --set xe.epochs=4 --set scst.epochs=0"),
+    Case("scst", "1 epoch on 200 photos", f"{_TRAIN_FROM} --set xe.epochs=0 --set scst.epochs=1"),
+    Case("scst", "3 epochs on 200 photos", f"{_TRAIN_FROM} --set xe.epochs=0 --set scst.epochs=3"),
+    Case("eval", "16 photos", "eval set-16 --split all"),
+    Case("eval", "200 photos' features, without METEOR", "eval set-200 --split all --features store.h5 --no-meteor"),
+    Case("eval", "5,000 results", "eval set-5000 --split all --results set-5000.json"),
+    Case("export", "graphs that are in the cache", "export --out out/export"),
+    Case("export", "a new beam width", "export --out out/export --beam 3"),
+    Case("detr", "16 photos", "extract set-16 --out out/store.h5 --extractor detr"),
+    Case("detr", "200 photos", "extract set-200 --out out/store.h5 --extractor detr"),
+    Case("first-run", "1 photo", "caption jpg-small"),
+]
+_FEATURES = list(dict.fromkeys(case.feature for case in CASES))
+_SLOW_FEATURES = ("detr", "first-run")  # each takes minutes, and is timed only when it is named
+
+
+def _run(command: str, inputs: Path, cache: Path) -> dict[str, float]:
+    """Run a case's command, which must succeed, and return its wall time, CPU time and peak memory."""
+    extractor = read_config(BUNDLED_MODEL).extractor
+    assert extractor
+    words = shlex.split(command.replace("{extractor}", extractor.name))
+    arguments = words[1:] if words[0] == "python" else ["-m", "capkit", *words]
+    environment = {name: value for name, value in os.environ.items() if name != "CAPKIT_MODEL"}
+    environment["CAPKIT_CACHE"] = str(cache)
+    remove(inputs / _OUT)
+    (inputs / _OUT).mkdir()
+    with tempfile.TemporaryFile("w+") as log:
+        start = time.perf_counter()
+        child = subprocess.Popen([sys.executable, *arguments], cwd=inputs, env=environment, stdout=log, stderr=log)
+        _, child.returncode, usage = os.wait4(child.pid, 0)
+        seconds = time.perf_counter() - start
+        if child.returncode:
+            log.seek(0)
+            sys.exit(f"{command} failed:\n{log.read()}")
+    return {
+        "seconds": round(seconds, 2),
+        "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 2),
+        "peak_mb": round(usage.ru_maxrss * 1024 / 1e6),
+    }
+
+
+def time_case(case: Case, inputs: Path) -> dict[str, float]:
+    """Return a case's metrics. If it had to add graphs to the cache, they are those of a second run."""
+    if case.feature == "first-run":
+        with tempfile.TemporaryDirectory() as empty_cache:
+            return _run(case.command, inputs, Path(empty_cache))
+    cache = cache_folder().absolute()
+    if "store.h5" in case.command.split() and not (inputs / "store.h5").exists():
+        _run("extract set-200 --out store.h5 --extractor {extractor}", inputs, cache)
+    if case.feature == "export":
+        _run("caption jpg-small", inputs, cache)
+    graphs_before = set(cache.glob("graphs/*"))
+    metrics = _run(case.command, inputs, cache)
+    if set(cache.glob("graphs/*")) - graphs_before:
+        return _run(case.command, inputs, cache)
+    return metrics
+
+
+def _write_inputs(inputs: Path) -> None:
+    from benchmarks.wide_inputs import write_inputs
+
+    with atomic(inputs) as temporary:
+        write_inputs(temporary)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("features", nargs="*", help=f"of {', '.join(_FEATURES)}. By default all but the last two")
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep the inputs for the next run")
+    arguments = parser.parse_args()
+    features = arguments.features or [feature for feature in _FEATURES if feature not in _SLOW_FEATURES]
+    if not set(features) <= set(_FEATURES):
+        parser.error(f"choose from {', '.join(_FEATURES)}")
+
+    with tempfile.TemporaryDirectory() as temporary:
+        inputs = Path(arguments.keep or temporary).absolute() / "capkit-wide-inputs"
+        if not inputs.exists():
+            # Another process writes them, since a child's peak memory starts from that of its parent.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as new_process:
+                new_process.submit(_write_inputs, inputs).result()
+        for case in CASES:
+            if case.feature in features:
+                print(json.dumps({"feature": case.feature, "input": case.input} | time_case(case, inputs)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
