@@ -8,7 +8,7 @@ import os
 import re
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -164,6 +164,14 @@ def find_cached_export(pipeline: Pipeline, precision: Precision, for_engines: bo
     return _read_entry(cache_folder() / "graphs" / _entry_name(pipeline, precision, for_engines), precision)
 
 
+def is_for_one_photo(pipeline: Pipeline, precision: Precision) -> bool:
+    """Whether the cache's extractor graph takes exactly one photo, where an export's takes any number.
+
+    Only a CPU runs int8, and it gives the extractor one photo at a time. A fixed size halves the time of tracing.
+    """
+    return pipeline.extractor is not None and precision == "int8"
+
+
 def cached_export(pipeline: Pipeline, precision: Precision, for_engines: bool = False) -> Export:
     """Return the cache's export of exactly this pipeline, and make it first if there is none.
 
@@ -182,7 +190,8 @@ def cached_export(pipeline: Pipeline, precision: Precision, for_engines: bool = 
             tracer = Tracer(pipeline)
             with new_cache_entry(folder) as temporary:
                 export = tracer.start_export(temporary, DEFAULT_MAX_BATCH)
-                export = tracer.add_graphs(export, precision, plugins=for_engines)
+                one_photo = is_for_one_photo(pipeline, precision)
+                export = tracer.add_graphs(export, precision, plugins=for_engines, one_photo=one_photo)
                 write_json(temporary / MANIFEST_FILE, export.manifest)
     return Export.read(folder)
 
@@ -214,8 +223,14 @@ class ModelGraphs:
 
     def make(self, stages: Collection[Stage]) -> None:
         """Export these stages into the cache."""
-        for stage in stages:
-            self._exports[stage] = cached_export(self.pipeline.only([stage]), self.precision)
+        with ExitStack() as helpers:
+            if "extractor" in stages and "step" in stages:
+                from capkit.deploy import background
+
+                if background.is_worth_a_process(self.pipeline):
+                    helpers.enter_context(background.exporting_captioner(self.pipeline, self.precision))
+            for stage in stages:
+                self._exports[stage] = cached_export(self.pipeline.only([stage]), self.precision)
 
     def __call__(self, stage: Stage) -> GraphFile:
         if stage not in self._exports:

@@ -54,11 +54,11 @@ class _Example(NamedTuple):
     output_names: list[str]
 
 
-def _examples(manifest: Manifest, modules: StageModules) -> dict[Stage, _Example]:
+def _examples(manifest: Manifest, modules: StageModules, one_photo: bool) -> dict[Stage, _Example]:
     examples: dict[Stage, _Example] = {}
     if manifest.extractor:
         size = manifest.extractor.preprocessing.size
-        pixels = torch.zeros(_EXAMPLE_BATCH, size, size, 3, dtype=torch.uint8)
+        pixels = torch.zeros(1 if one_photo else _EXAMPLE_BATCH, size, size, 3, dtype=torch.uint8)
         examples["extractor"] = _Example({"pixels": pixels}, flat_names(manifest.extractor.sources))
     if manifest.model:
         sources = manifest.model.sources
@@ -173,11 +173,11 @@ class Tracer:
         )
         return Export(folder, manifest)
 
-    def add_graphs(self, export: Export, precision: Precision, plugins: bool = True) -> Export:
+    def add_graphs(self, export: Export, precision: Precision, plugins: bool = True, one_photo: bool = False) -> Export:
         """Write one precision's graphs into the export's folder, and return the export with them.
 
         Raises DisagreementError unless they compute what torch does. `plugins` also writes the graphs with plugin
-        nodes, which only TensorRT can check.
+        nodes, which only TensorRT can check. `one_photo` fixes the extractor's batch size at 1.
         """
         is_float32 = precision in ("fp32", "int8")  # int8 graphs are quantised after tracing
         modules = self._float32_modules if is_float32 else StageModules(self.pipeline, precision)
@@ -187,7 +187,7 @@ class Tracer:
         (export.folder / precision).mkdir()
         graphs: dict[Stage, Graph] = {}
         plugin_graphs: dict[Stage, Graph] = {}
-        for stage, example in _examples(export.manifest, modules).items():
+        for stage, example in _examples(export.manifest, modules, one_photo).items():
             log.info("Exporting the %s in %s.", stage, precision)
             module = modules(stage)
             if stage == "extractor" and precision == "int8":

@@ -8,8 +8,11 @@ from capkit.runtime.interface import Stage
 from capkit.runtime.manifest import DEFAULT_MAX_BATCH, Export
 from capkit.runtime.pipeline import Pipeline
 from capkit.utils.devices import has_fast_int8
+from capkit.utils.prefetch import usable_cores
 
 CPU_BATCH = 8
+# On `onnx` each core takes whole photos, and waits for the others at the end of a batch.
+_PHOTOS_PER_CORE = 4
 
 # What each runtime can do on each kind of device, the default first. `is_made_for_int8` names the exception.
 _PRECISIONS: dict[tuple[str, str], tuple[Precision, ...]] = {
@@ -86,8 +89,11 @@ def choose_precision(request: Request, device: str) -> Precision:
 def choose_batch(request: Request, device: str) -> int:
     """Return the most photos that will run together."""
     largest = request.export.manifest.max_batch if request.export else DEFAULT_MAX_BATCH
+    if request.batch is None and device == "cpu":
+        batch = max(CPU_BATCH, _PHOTOS_PER_CORE * usable_cores()) if request.runtime == "onnx" else CPU_BATCH
+        return min(batch, largest) if request.export else batch
     if request.batch is None:
-        return min(CPU_BATCH, largest) if device == "cpu" else largest
+        return largest
     if request.export and request.batch > largest:
         raise CapkitError(
             f"{request.export.folder} takes batches of up to {largest}. For {request.batch}, run: "

@@ -9,15 +9,18 @@ from capkit_export.tensorrt_api import TensorRTError
 _ERROR_LINES_SHOWN = 15
 
 
+def child_environment() -> dict[str, str]:
+    """Return an environment in which `python -P` finds modules where this process does, not in the user's folder."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(folder for folder in sys.path if folder)}
+
+
 def run_module(module: str, job: str, name: str, only_gpu: int | None = None, timeout: float | None = None) -> str:
     """Run `python -m module` with `job` as its standard input, and return its standard output.
 
     `name` describes the work in the error that is raised if the process fails. With `only_gpu`, the process sees that
     GPU alone, as its GPU 0. It is killed after `timeout` seconds.
     """
-    environment = dict(os.environ)
-    # With -P, the child finds modules where this process does, and not in whichever folder the user happens to be.
-    environment["PYTHONPATH"] = os.pathsep.join(folder for folder in sys.path if folder)
+    environment = child_environment()
     environment["TRITON_INTERPRET"] = "0"  # plugins are compiled, never interpreted
     if only_gpu is not None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -54,7 +54,7 @@ def tracer(sample_export, new_cache):
 
     with mock.patch("capkit.deploy.graphs.Tracer") as tracer_class:
         tracer_class.return_value.start_export.side_effect = start_export
-        tracer_class.return_value.add_graphs.side_effect = lambda export, precision, plugins: export
+        tracer_class.return_value.add_graphs.side_effect = lambda export, precision, **options: export
         yield tracer_class
 
 

@@ -86,9 +86,10 @@ class OnnxCpuRuntime(OnnxRuntime):
 
         A step has only a few rows of arithmetic for each photo, so a core takes many photos for each pass over the
         weights. In the other stages one photo is enough, fits the core's cache, and lets a free core take the next.
+        The extractor never gets more than one, so on no CPU can the rest of its batch change a photo's rounding.
         """
         rows = len(self._searching)
-        if not self._is_side_by_side:
+        if not self._is_side_by_side and stage != "extractor":
             return [range(rows)]
         return even_shares(rows, self._cores if stage == "step" else rows)
 
@@ -120,10 +121,11 @@ class OnnxCpuRuntime(OnnxRuntime):
             self._searching = list(range(self.batch))
             self._retired_beams = {}
         launches = [self._launch_on_rows(stage, rows) for rows in self._shares(stage)]
-        if len(launches) == 1:
-            launches[0]()
-        else:
+        if self._is_side_by_side and len(launches) > 1:
             self._run_side_by_side(launches)
+            return
+        for launch in launches:
+            launch()
 
     def _copy_row(self, source: int, target: int) -> None:
         """Copy all that the step knows of a photo from one row to another."""

@@ -72,9 +72,10 @@ def _quiet() -> Iterator[None]:
 def trace(module: nn.Module, example: Mapping[str, Tensor], outputs: list[str]) -> ir.Model:
     """Return the graph of a module that takes tensors like `example`, with these of its outputs.
 
-    Each tensor's first axis is the batch. It must be at least 2 in `example`, or torch would take it for a constant.
+    Each tensor's first axis is the batch. If that is 1 in `example`, the graph takes no other size.
     """
-    batch = torch.export.Dim.DYNAMIC
+    has_free_batch = all(len(tensor) > 1 for tensor in example.values())
+    batch = torch.export.Dim.DYNAMIC if has_free_batch else torch.export.Dim.STATIC
     with _quiet(), torch.no_grad():
         program = torch.onnx.export(
             _Positional(module, list(example), outputs).eval(),
@@ -93,5 +94,5 @@ def trace(module: nn.Module, example: Mapping[str, Tensor], outputs: list[str]) 
         onnxscript.optimizer.optimize_ir(model, input_size_limit=2**31, output_size_limit=2**31)
     for value in (*model.graph.inputs, *model.graph.outputs):
         assert value.shape is not None
-        value.shape = ir.Shape([BATCH, *value.shape[1:]])
+        value.shape = ir.Shape([BATCH if has_free_batch else 1, *value.shape[1:]])
     return model

@@ -1,4 +1,4 @@
-"""Which precision a model gets when the user names none."""
+"""Which precision and batch size a model gets when the user names none."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ from msgspec import structs
 
 from capkit.loading import locate
 from capkit.loading import request as request_module
-from capkit.loading.request import choose_precision
+from capkit.loading.request import choose_batch, choose_precision
 from capkit.runtime.pipeline import CAPTIONER_STAGES
 
 
@@ -51,3 +51,9 @@ def test_an_export_without_int8_graphs_runs_in_fp32(sample_export):
     request = request_for(sample_export, "siglip2")
     only_fp32 = request.export.changed(graphs={"fp32": request.export.manifest.graphs["fp32"]})
     assert choose_precision(replace(request, export=only_fp32), "cpu") == "fp32"
+
+
+@pytest.mark.parametrize(("cores", "runtime", "expected"), [(1, "onnx", 8), (32, "onnx", 128), (32, "torch", 8)])
+def test_a_batch_gives_each_core_several_photos(sample_model, monkeypatch, cores, runtime, expected):
+    monkeypatch.setattr(request_module, "usable_cores", lambda: cores)
+    assert choose_batch(request_for(sample_model, "siglip2", runtime=runtime), "cpu") == expected
