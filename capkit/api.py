@@ -18,11 +18,12 @@ from capkit.loading import locate, open_runtime, resolve_model
 from capkit.media.images import PhotoLike, load_photo, load_pixels
 from capkit.runtime.generate import Caption, DecodingOptions, SearchResult, Style, make_captions, require_caption
 from capkit.runtime.interface import Runtime
+from capkit.runtime.kinds import kind_probabilities, with_kind
 from capkit.runtime.manifest import Export, digest_of_weights, is_export
 from capkit.runtime.outdated import no_controls_error
 from capkit.runtime.pipeline import CAPTIONER_STAGES, Pipeline
 from capkit.runtime.rules import RuleMaker, Rules, warn_of_unknown_bans
-from capkit.runtime.runner import Runner
+from capkit.runtime.runner import Runner, SearchedBatch
 from capkit.text.vocabulary import Vocabulary
 from capkit.utils.cache import key_of
 from capkit.utils.files import PathLike
@@ -45,6 +46,7 @@ class ControlKeywords(TypedDict, total=False):
     min_words: int | None
     max_words: int | None
     style: Style
+    as_photo: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +70,8 @@ class _StartedBatch:
     """Rows whose searches are queued. Pixels and features enter at different stages, so each kind has its own."""
 
     outcomes: dict[int, Caption | PhotoError]  # by row. At first it holds only the rows that could not be prepared
-    searches: list[tuple[list[int], Future[SearchResult] | Future[list[Caption | PhotoError]]]]  # each with its rows
+    searches: list[tuple[list[int], Future[SearchedBatch]]]  # each with its rows
+    rules: dict[int, Rules]  # of each row that is searched
 
     def is_done(self) -> bool:
         return all(search.done() for _, search in self.searches)
@@ -209,6 +212,10 @@ class LoadedModel:
     def _takes_controls(self) -> bool:
         return self.runtime.takes_controls
 
+    @cached_property
+    def _neutral_rules(self) -> Rules:
+        return self._make_rules(_NO_OPTIONS)
+
     def _rules_for(self, options: DecodingOptions | None) -> Rules | None:
         if options is None or options == _NO_OPTIONS:
             return None
@@ -248,15 +255,13 @@ class LoadedModel:
         """
         return self._finish(self._start(rows, alternatives))
 
-    def _search(
-        self, rows: Sequence[PreparedInput], all_beams: bool
-    ) -> Future[SearchResult] | Future[list[Caption | PhotoError]]:
+    def _search(self, rows: Sequence[PreparedInput], all_beams: bool) -> Future[SearchedBatch]:
         """Queue the search for one batch, which is all pixels or all features."""
         contents = cast(list, [row.content for row in rows])
         batch = np.stack(contents) if isinstance(contents[0], np.ndarray) else stack(contents)
         if not any(row.rules for row in rows):
             return self._runner.search(batch, all_beams)
-        return self._runner.steer(batch, [row.rules or self._make_rules(_NO_OPTIONS) for row in rows], all_beams)
+        return self._runner.steer(batch, [row.rules or self._neutral_rules for row in rows], all_beams)
 
     def _start(self, rows: Sequence[PreparedInput | PhotoError], all_beams: bool) -> _StartedBatch:
         errors: dict[int, Caption | PhotoError] = {}
@@ -271,18 +276,32 @@ class LoadedModel:
                 feature_rows.append(index)
 
         searches = []
+        rules = {}
         for indices in (pixel_rows, feature_rows):
             for first in range(0, len(indices), self.max_batch):
                 together = indices[first : first + self.max_batch]
                 batch = cast(list[PreparedInput], [rows[index] for index in together])
                 searches.append((together, self._search(batch, all_beams)))
-        return _StartedBatch(errors, searches)
+                rules |= {index: row.rules or self._neutral_rules for index, row in zip(together, batch, strict=True)}
+        return _StartedBatch(errors, searches, rules)
+
+    def _captions_of(self, searched: SearchedBatch, rules: Sequence[Rules]) -> list[Caption | PhotoError]:
+        """Return a search's captions, with their pictures' kinds. They are made here, while a GPU runs on."""
+        outcomes = searched.found
+        if isinstance(outcomes, SearchResult):
+            outcomes = make_captions(outcomes, self._vocabulary, self.runtime)
+        classifier = self.config.kinds
+        if not classifier or searched.pooled is None:
+            return outcomes
+        rows = zip(outcomes, kind_probabilities(classifier, searched.pooled), rules, strict=True)
+        return [
+            with_kind(outcome, probabilities, classifier, row_rules) if isinstance(outcome, Caption) else outcome
+            for outcome, probabilities, row_rules in rows
+        ]
 
     def _finish(self, batch: _StartedBatch) -> list[Caption | PhotoError]:
         for indices, search in batch.searches:
-            captions = search.result()
-            if isinstance(captions, SearchResult):  # these are made here, while a GPU runs the next batch
-                captions = make_captions(captions, self._vocabulary, self.runtime)
+            captions = self._captions_of(search.result(), [batch.rules[index] for index in indices])
             batch.outcomes.update(zip(indices, captions, strict=True))
         return [batch.outcomes[index] for index in range(len(batch.outcomes))]
 

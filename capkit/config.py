@@ -19,9 +19,12 @@ WEIGHTS_FILE = "model.safetensors"
 BUNDLED_MODEL = Path(__file__).parent / "bundled"
 SAMPLE_PHOTO = BUNDLED_MODEL / "sample.jpg"
 TUNED = "extractor"  # a tuned extractor's weights are stored under this prefix
+POOLED = "pooled"  # the source that holds one token for the whole picture
 
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
 Crop = Literal["whole", "five", "nine"]
+Kind = Literal["photo", "chart", "diagram", "text", "screenshot", "logo", "blank"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Size = Annotated[int, msgspec.Meta(ge=1, le=65_536)]
 Depth = Annotated[int, msgspec.Meta(ge=1, le=256)]
@@ -205,6 +208,26 @@ class LabelVectors(Settings, frozen=True):
     width: Size
 
 
+class KindClassifier(Settings, frozen=True):
+    """A linear layer that tells a photo from a chart, a logo and the like, by the picture's pooled token."""
+
+    weights: bytes  # little-endian float16 [kinds, width], in the order of KINDS. JSON holds them in base64
+    biases: tuple[float, ...]
+    taught: tuple[Kind, ...] = ()  # the kinds that the model was trained on, and so describes in its own words
+
+    def __post_init__(self) -> None:
+        if len(self.biases) != len(KINDS):
+            raise ValueError(f"it needs {len(KINDS)} biases")
+
+    def fits(self, source: SourceSpec) -> bool:
+        """Whether this is a source that it can read."""
+        return source.name == POOLED and len(self.weights) == 2 * len(KINDS) * source.width
+
+    def names(self, kind: Kind | None) -> bool:
+        """Whether a picture of this kind gets the kind's name in place of the model's caption."""
+        return kind not in (None, "photo", *self.taught)
+
+
 class ModelConfig(Settings, frozen=True):
     """The whole of `config.json`."""
 
@@ -217,6 +240,7 @@ class ModelConfig(Settings, frozen=True):
     bank: tuple[str, ...] = ()  # the texts that cross-modal context retrieves from
     # The words that the training captions write with capitals, such as "London". An unset field is not stored.
     cased_words: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET
+    kinds: KindClassifier | msgspec.UnsetType = msgspec.UNSET  # without it, every picture is taken for a photo
 
     def __post_init__(self) -> None:
         semantics = self.architecture.semantics
@@ -230,6 +254,8 @@ class ModelConfig(Settings, frozen=True):
             raise ValueError("its label vectors do not fit its architecture and sources")
         if self.bank and not self.crops:
             raise ValueError("it has a text bank, and no crops to retrieve texts for")
+        if self.kinds and not any(map(self.kinds.fits, self.sources)):
+            raise ValueError("the weights under `kinds` do not fit its pooled token")
 
     @property
     def spellings(self) -> dict[str, str]:

@@ -68,6 +68,7 @@ def caption(
     max_words: controls.MaxWords = None,
     alternatives: controls.Alternatives = None,
     style: controls.Style = "plain",
+    as_photo: controls.AsPhoto = False,
     paths_from: PathsFrom = None,
     shard: Shard = None,
     ray: Ray = False,
@@ -105,6 +106,7 @@ def caption(
         max_words=max_words,
         alternatives=alternatives,
         style=cast(Any, style),  # the task checks it
+        as_photo=as_photo,
         protected=controls.ban_files(ban),
         paths_from=paths_from,
         shard=shard,

@@ -19,6 +19,9 @@ MinWords = Annotated[int | None, typer.Option(help="The fewest words in a captio
 MaxWords = Annotated[int | None, typer.Option(help="The most words in a caption, its prefix included.")]
 Alternatives = Annotated[int | None, typer.Option(help="Give this many captions of each photo, which really differ.")]
 Style = Annotated[str, one_of("plain", "sentence", more="A sentence has capitals and a full stop.")]
+AsPhoto = Annotated[
+    bool, typer.Option("--as-photo", help="Describe every picture as a scene, even what seems a chart or a logo.")
+]
 
 _FILE_NAME = re.compile(r"(.*/.*|.*\.[A-Za-z]{2,4})(?<!,)")  # "words.txt" and "lists/words", but not "t.v."
 

@@ -248,6 +248,10 @@ class FeatureStore:
         """Return these rows' features, as a batch."""
         return take(self._features, rows)
 
+    def read_tokens(self, source: str, rows: np.ndarray) -> np.ndarray:
+        """Return these rows' tokens of one source, without reading the others."""
+        return self._features[source].tokens[rows]
+
     def __getitem__(self, name: str) -> Features:
         """Return one photo's features, without a batch axis."""
         return StoredFeatures(take(self._features, self.rows([name])[0]), self.header.extractor)

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
+from capkit.config import Kind
 from capkit.errors import CapkitError, PhotoError
 from capkit.runtime.interface import Runtime
 from capkit.text.controls import Controls
@@ -54,6 +55,7 @@ class DecodingOptions:
     max_words: int | None = None
     alternatives: int | None = None  # how many captions in all, each really different from the others
     style: Style = "plain"  # "sentence" adds capitals and a full stop
+    as_photo: bool = False  # describe even a chart or a logo as a scene, rather than say what it is
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ban", _tidy_ban(self.ban))
@@ -65,6 +67,8 @@ class DecodingOptions:
             raise CapkitError(f"--alternatives gives up to {MOST_ALTERNATIVES} captions, not {self.alternatives}.")
         if self.style not in get_args(Style):
             raise CapkitError(f"There is no style named {self.style!r}. Choose from: {', '.join(get_args(Style))}.")
+        if not isinstance(self.as_photo, bool):
+            raise CapkitError(f"as_photo takes True or False, not {self.as_photo!r}.")
         if self.max_words is None:
             return
         if self.min_words and self.min_words > self.max_words:
@@ -92,6 +96,7 @@ class Caption:
     word_log_probs: tuple[float, ...]
     alternatives: tuple["Caption", ...] = ()  # other captions of the same photo, when asked for
     prefix_length: int = 0  # how many of `words` were given as a prefix. Their log-probabilities are 0
+    kind: Kind | None = None  # "photo", "chart" and so on. None if the model does not tell them apart
 
     @property
     def confidence(self) -> float:

@@ -65,6 +65,11 @@ def _with_plurals(word: str) -> set[str]:
     return {word} | plurals(word)
 
 
+def banned_forms(options: DecodingOptions) -> set[str]:
+    """Return every word that the options ban, whether or not a model knows it."""
+    return {form for entry in options.ban for form in _with_plurals(_banned_word(entry))}
+
+
 def _ends_label(typed_word: str) -> bool:
     """Whether a word of the prefix ends in punctuation that is not its own, as the full stop of `st.` is."""
     return typed_word.endswith(_LABEL_ENDS) and not "".join(tokenize(typed_word)).endswith(".")
@@ -76,6 +81,7 @@ class RuleMaker:
     def __init__(self, config: ModelConfig) -> None:
         self._vocabulary = Vocabulary(config.vocabulary)
         self._longest = config.architecture.max_length - 1  # the end token takes a place
+        self._tells_kinds = bool(config.kinds)
         self._remembered = lru_cache(_REMEMBERED_OPTIONS)(self._make)
 
     def __call__(self, options: DecodingOptions) -> Rules:
@@ -145,6 +151,8 @@ class RuleMaker:
         return prefix_length + fewest, prefix_length + most
 
     def _make(self, options: DecodingOptions) -> Rules:
+        if options.as_photo and not self._tells_kinds:
+            raise CapkitError("This model takes every picture for a photo already. Leave out --as-photo.")
         banned_ids, unknown_bans = self._find_bans(options)
         if options.min_words:
             banned_ids |= self._attached_ids

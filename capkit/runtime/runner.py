@@ -4,11 +4,11 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from capkit.config import ModelConfig, SourceSpec
+from capkit.config import POOLED, ModelConfig, SourceSpec
 from capkit.errors import PhotoError
 from capkit.features import Features
 from capkit.runtime.generate import Caption, SearchResult, read_search, run_search
@@ -17,6 +17,13 @@ from capkit.runtime.rules import Rules
 from capkit.runtime.steering import steered_search
 
 Result = TypeVar("Result")
+
+
+class SearchedBatch(NamedTuple):
+    """What the model made of one batch."""
+
+    found: SearchResult | list[Caption | PhotoError]  # a plain search's beams, or a steered one's captions
+    pooled: np.ndarray | None  # [batch, 1, width], if the model tells kinds of picture apart
 
 
 class Runner:
@@ -53,17 +60,28 @@ class Runner:
         if queued:
             self._runtime.prefetch(queued[0])
 
-    def _submit_batch(self, batch: np.ndarray | Features, search: Callable[[], Result]) -> Future[Result]:
+    def _read_pooled(self, batch: np.ndarray | Features) -> np.ndarray | None:
+        """Return the batch's pooled tokens. After its search, a GPU has no work that this would wait for."""
+        if not self._config.kinds:
+            return None
+        if isinstance(batch, np.ndarray):
+            return self._runtime.read(f"{POOLED}_tokens")[0]
+        return batch[POOLED].tokens
+
+    def _submit_batch(
+        self, batch: np.ndarray | Features, search: Callable[[], SearchResult | list[Caption | PhotoError]]
+    ) -> Future[SearchedBatch]:
         """Queue a search, to run once the runtime holds this batch's features."""
         if self._thread is not None and isinstance(batch, np.ndarray):
             self._queued_pixels[id(batch)] = batch
 
-        def work() -> Result:
+        def work() -> SearchedBatch:
             if isinstance(batch, np.ndarray):
                 self._extract_and_prefetch(batch)
             else:
                 self._runtime.give_features(batch, self._config.sources)
-            return search()
+            found = search()
+            return SearchedBatch(found, self._read_pooled(batch))
 
         return self._submit(work)
 
@@ -71,13 +89,11 @@ class Runner:
         run_search(self._runtime, self._config.architecture.max_length, all_beams)
         return read_search(self._runtime, all_beams)
 
-    def search(self, batch: np.ndarray | Features, all_beams: bool) -> Future[SearchResult]:
+    def search(self, batch: np.ndarray | Features, all_beams: bool) -> Future[SearchedBatch]:
         """Queue the search for a batch of pixels [batch, size, size, 3] or of features. The CPU does it at once."""
         return self._submit_batch(batch, partial(self._search, all_beams))
 
-    def steer(
-        self, batch: np.ndarray | Features, rules: Sequence[Rules], all_beams: bool
-    ) -> Future[list[Caption | PhotoError]]:
+    def steer(self, batch: np.ndarray | Features, rules: Sequence[Rules], all_beams: bool) -> Future[SearchedBatch]:
         """Queue the searches for a batch in which each photo has its own rules."""
         return self._submit_batch(batch, partial(steered_search, self._runtime, self._config, rules, all_beams))
 

@@ -7,7 +7,7 @@ next search, is sent that search's beams, and returns the beams that it chose. A
 
 import itertools
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -197,12 +197,11 @@ def _read_beams(result: SearchResult, row: int, controls: Controls[np.ndarray], 
     return beams
 
 
-def _text(words: Sequence[str], rules: Rules, config: ModelConfig) -> str:
-    """Join the prefix, as it was typed, and the model's words."""
-    prefix = rules.options.prefix
+def join_prefix(prefix: str, words: Sequence[str], rules: Rules, spellings: Mapping[str, str]) -> str:
+    """Join a prefix, as it was typed, and the words that follow it, in the style that the rules ask for."""
     text = detokenize(words)
     if rules.options.style == "sentence":
-        text = with_full_stop(restore_case(text, config.spellings))
+        text = with_full_stop(restore_case(text, spellings))
         if not prefix or (prefix.endswith(SENTENCE_ENDS) and not rules.prefix_ids):
             text = with_capital(text)
         if not rules.prefix_starts_with_label:  # a trigger word must stay as it is
@@ -215,7 +214,7 @@ def _caption(beams: Sequence[Beam], rules: Rules, config: ModelConfig) -> Captio
     prefix_words = tuple(tokenize(rules.options.prefix))
     best, *others = [
         Caption(
-            text=_text(beam.words, rules, config),
+            text=join_prefix(rules.options.prefix, beam.words, rules, config.spellings),
             log_prob=beam.log_prob,
             words=prefix_words + beam.words,
             word_log_probs=(0.0,) * len(prefix_words) + beam.word_log_probs,

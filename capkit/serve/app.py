@@ -71,6 +71,8 @@ def _record(outcome: Outcome) -> dict[str, Any]:
     record: dict[str, Any] = {"caption": outcome.text, "log_prob": outcome.log_prob, "confidence": outcome.confidence}
     if outcome.alternatives:
         record["alternatives"] = [_record(alternative) for alternative in outcome.alternatives]
+    if outcome.kind:
+        record["kind"] = outcome.kind
     return record
 
 

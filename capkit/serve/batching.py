@@ -15,6 +15,7 @@ from typing import NamedTuple
 from capkit.api import LoadedModel, PreparedInput
 from capkit.errors import CapkitError
 from capkit.runtime.generate import Caption, DecodingOptions
+from capkit.runtime.kinds import UnnameableError
 from capkit.serve.metrics import Metrics
 from capkit.serve.responses import too_busy
 from capkit.utils.prefetch import usable_cores
@@ -166,7 +167,10 @@ class Batcher:
             failure = _model_error(error)
         else:
             self._failures_in_a_row = 0
-            return [outcome if isinstance(outcome, Caption) else ModelError(str(outcome)) for outcome in outcomes]
+            return [
+                outcome if isinstance(outcome, Caption | UnnameableError) else ModelError(str(outcome))
+                for outcome in outcomes
+            ]
         if len(rows) == 1:
             return [failure]
         return [self._caption([row])[0] for row in rows]

@@ -157,9 +157,14 @@ def take_photos(request: ChatRequest, max_photos: int) -> list[io.BytesIO]:
 
 
 def _texts_of_choices(request: ChatRequest, captions: Sequence[Caption]) -> list[str]:
-    """Return each choice's text: a line for each image, up to the first stop sequence."""
+    """Return each choice's text: a line for each image, up to the first stop sequence.
+
+    An image with fewer captions than another, such as a chart beside a photo, repeats its last.
+    """
     ranked_by_image = [(caption, *caption.alternatives) for caption in captions]
-    texts = ["\n".join(caption.text for caption in choice) for choice in zip(*ranked_by_image, strict=False)]
+    texts = []
+    for rank in range(max(map(len, ranked_by_image))):
+        texts.append("\n".join(ranked[min(rank, len(ranked) - 1)].text for ranked in ranked_by_image))
     stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
     for stop in filter(None, stops):
         texts = [text.partition(stop)[0] for text in texts]

@@ -23,6 +23,7 @@ class Controls(msgspec.Struct, kw_only=True):
     max_words: int | None = None
     alternatives: int | None = None
     style: Literal["plain", "sentence"] = "plain"
+    as_photo: bool = False
 
 
 CONTROL_NAMES = Controls.__struct_fields__

@@ -64,11 +64,17 @@ def _draw_attention(model: LoadedModel, photo: str, out: Path, decoding: Decodin
     if is_export(folder):
         raise CapkitError(f"{folder} is an export, which keeps no attention weights. Give the model that it came from.")
 
+    result = model.caption(photo, options=decoding)
+    if model.config.kinds and model.config.kinds.names(result.kind) and not decoding.as_photo:
+        raise CapkitError(
+            f"{photo} is no photo, so its caption, {result.text!r}, is not the model's and has no attention to draw. "
+            "To see what the model makes of it, pass --as-photo."
+        )
+
     from capkit.models.storage import load_model
     from capkit.visualization.attention import measure_attention
     from capkit.visualization.drawing import draw_attention
 
-    result = model.caption(photo, options=decoding)
     attention = measure_attention(load_model(folder), model.features(photo), result.words)
     small_photo = thumbnail(photo, _ATTENTION_PHOTO_SIDE)
     draw_attention(out, small_photo, result, attention, with_objects=model.config.architecture.semantics)
@@ -250,6 +256,7 @@ def caption(
     max_words: int | None = None,
     alternatives: int | None = None,
     style: Style = "plain",
+    as_photo: bool = False,
     protected: Iterable[PathLike] = (),
     paths_from: PathLike | None = None,
     shard: str | None = None,
@@ -278,7 +285,7 @@ def caption(
         fps: Captions a second of video. By default 1. The videos in a folder count only if it is given.
         attention: A picture to draw of where the model looked, for one photo.
         overwrite: Replace `out` and `attention` if they exist, and write capkit's own side-cars again.
-        ban: It and the options up to `style` are those of `DecodingOptions`.
+        ban: It and the options up to `as_photo` are those of `DecodingOptions`.
         protected: Other files that no output may replace, such as the one that `ban` came from.
         paths_from: A file that lists more paths, one on each line. "-" is standard input.
         shard: "I/N", to caption only the Ith of N parts of the inputs, counted from 0.
@@ -301,7 +308,7 @@ def caption(
         overwrite=overwrite,
         has_alternatives=alternatives is not None,
     )
-    decoding = DecodingOptions(cast(tuple[str, ...], ban), prefix, min_words, max_words, alternatives, style)
+    decoding = DecodingOptions(cast(tuple[str, ...], ban), prefix, min_words, max_words, alternatives, style, as_photo)
     check_options(output, fps, decoding)
     options = ModelOptions(model, runtime, device, precision, beam, batch, weights, trust_engines, decoding)
     ray_options = RayOptions(ray_address, workers)

@@ -128,4 +128,5 @@ class RowMaker:
             return replace(row, error=str(outcome) if is_named else f"{source.name}: {outcome}")
         if self._decoding.alternatives:
             row = replace(row, alternatives=[_values_of(other) for other in outcome.alternatives])
-        return replace(row, **_values_of(outcome), controls=self._controls, photo=cast(PhotoLike, picture.content))
+        photo = cast(PhotoLike, picture.content)
+        return replace(row, **_values_of(outcome), kind=outcome.kind, controls=self._controls, photo=photo)

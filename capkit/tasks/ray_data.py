@@ -12,7 +12,7 @@ from capkit.runtime.generate import Caption, DecodingOptions
 from capkit.tasks.ray_job import share_the_cores
 from capkit.utils.files import PathLike
 
-_NEW_COLUMNS = ("caption", "log_prob", "confidence", "error")
+_NEW_COLUMNS = ("caption", "log_prob", "confidence", "error", "kind")
 
 
 def _photo_in(cell: Any) -> Any:
@@ -27,7 +27,7 @@ class BatchCaptioner:
         model: A model, run or export folder, which every node must have. By default as in `capkit.load`.
         column: Where the photos are, as bytes, Hugging Face's structs, paths or uint8 arrays. It is left out of the
             result, so that the photos travel no further.
-        column_prefix: Goes before the names of the new columns: `caption`, `log_prob`, `confidence` and `error`.
+        column_prefix: Goes before the new columns' names: `caption`, `log_prob`, `confidence`, `error` and `kind`.
         options: The controls that every caption follows.
         load_options: The other arguments of `capkit.load`.
     """
@@ -67,5 +67,6 @@ class BatchCaptioner:
             "log_prob": np.array([caption.log_prob if caption else math.nan for caption in captions]),
             "confidence": np.array([caption.confidence if caption else math.nan for caption in captions]),
             "error": np.array([str(error) if isinstance(error, PhotoError) else None for error in outcomes], object),
+            "kind": np.array([caption.kind if caption else None for caption in captions], object),
         }
         return result | {self._prefix + name: values for name, values in new_columns.items()}

@@ -19,6 +19,7 @@ from capkit.training.captions import Captions
 from capkit.training.feature_source import Extract, open_features
 from capkit.training.init import continued_model, fresh_model, resumed_model
 from capkit.training.job import Job
+from capkit.training.kinds import with_kinds
 from capkit.training.loop import Trainer
 from capkit.training.outcome import Outcome, assess_run
 from capkit.training.run_folder import RunFolder
@@ -157,6 +158,8 @@ def run_job(job: Job, extract: Extract) -> Outcome:
             model = continued_model(job, store.header, captions.vocabulary)
         else:
             model = fresh_model(job, store.header, captions.vocabulary, device)
+        if not resuming:
+            model.config = with_kinds(model.config, train_set)
         model.place(device)
         _log_sizes(model, captions, known_tokens)
 

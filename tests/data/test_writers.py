@@ -32,9 +32,9 @@ def written(format_name, *rows, file=None, **layout):
 
 def test_a_failed_input_has_a_row_wherever_the_format_allows_one():
     assert written("csv", CAPTIONED, FAILED).splitlines() == [
-        "image,caption,log_prob,confidence,error,checksum",
-        "a.jpg,a dog,-1.5,0.6,,c7-" + written("jsonl", CAPTIONED)[-11:-3],
-        "b.jpg,,,,Cannot read b.jpg: it is damaged.,c8-00000000",
+        "image,caption,log_prob,confidence,error,checksum,kind",
+        "a.jpg,a dog,-1.5,0.6,,c7-" + written("jsonl", CAPTIONED)[-11:-3] + ",",
+        "b.jpg,,,,Cannot read b.jpg: it is damaged.,c8-00000000,",
     ]
     assert json.loads(written("jsonl", FAILED)) == {"image": "b.jpg", "error": FAILED.error, "checksum": "c8-00000000"}
     assert written("text", CAPTIONED, FAILED) == "a.jpg\ta dog\n"

@@ -168,7 +168,7 @@ def test_update_keeps_what_a_spreadsheet_did(run):
     assert (
         Path("o.csv")
         .read_bytes()
-        .startswith(b"\xef\xbb\xbfLength;checksum;error;confidence;log_prob;caption;image;review\r\n")
+        .startswith(b"\xef\xbb\xbfLength;kind;checksum;error;confidence;log_prob;caption;image;review\r\n")
     )
     assert [(row["caption"], row["Length"], row["review"]) for row in read_rows("o.csv", delimiter=";")] == [
         ('A "yellow";\nbox', "=LEN(F2)", ""),

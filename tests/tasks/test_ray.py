@@ -94,7 +94,14 @@ def test_finished_parts_outlive_a_failure_and_only_capkits_own_files_are_removed
 def test_the_batch_captioner_keeps_other_columns_and_gives_errors_in_place(sample_export):
     cells = np.array([picture(0), None, {"bytes": picture(1), "path": "x"}, b"no photo"], object)
     result = BatchCaptioner(sample_export, "jpg", "model_")({"jpg": cells, "caption": np.arange(4)})
-    assert list(result) == ["caption", "model_caption", "model_log_prob", "model_confidence", "model_error"]
+    assert list(result) == [
+        "caption",
+        "model_caption",
+        "model_log_prob",
+        "model_confidence",
+        "model_error",
+        "model_kind",
+    ]
     assert result["model_caption"].tolist() == [caption_of(0), None, caption_of(1), None]
     assert [error is None for error in result["model_error"]] == [True, False, True, False]
     with pytest.raises(CapkitError, match="has caption already"):

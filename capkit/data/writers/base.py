@@ -49,6 +49,7 @@ class Row:
     key: str | None = None  # of a sample in an archive
     alternatives: list[dict[str, Any]] | None = None  # other captions, each with `caption`, `log_prob` and `confidence`
     controls: str = ""  # as in `Checksum`
+    kind: str | None = None  # "photo", "chart" and so on, if the model tells them apart
     photo: PhotoLike | None = field(default=None, repr=False, compare=False)  # for writers that show it
 
     @classmethod
@@ -85,6 +86,7 @@ KEYS = (
     "checksum",
     "key",
     "alternatives",
+    "kind",
 )
 
 
