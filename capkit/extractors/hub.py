@@ -85,6 +85,13 @@ def _download(repository: str, file: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(repository, file))
 
 
+def local_folder(checkpoint: str) -> Path | None:
+    """Return the folder that holds a checkpoint's config on this machine, or None. Nothing is downloaded."""
+    folder = local_path(checkpoint)
+    config_file = folder / "config.json" if folder.is_dir() else _cached_file(checkpoint, "config.json")
+    return config_file.parent if config_file and config_file.is_file() else None
+
+
 def checkpoint_file(checkpoint: str, file: str) -> Path:
     """Return one file of a checkpoint, which is a folder or a hub name. It is downloaded if need be."""
     folder = local_path(checkpoint)

@@ -31,6 +31,7 @@ from capkit.media.fingerprint import fingerprint
 from capkit.media.images import LoadedPhoto, NamedBytes, load_photo
 from capkit.registry import REGISTRY, vision_settings
 from capkit.runtime.pipeline import Pipeline
+from capkit.tasks.extractor_spec import describe_extractor
 from capkit.utils.devices import CudaLibrary, driver_problem, resolve_device
 from capkit.utils.distributed import process_group
 from capkit.utils.files import check_outputs
@@ -81,10 +82,7 @@ def extract(
     found.path(found.photos[0])  # missing photos are told before the weights are fetched
     _check_store_path(out, found)
     _check_driver(runtime, device)
-
-    from capkit.extractors.build import new_extractor
-
-    spec, _ = new_extractor(extractor, weights, vision)
+    spec = describe_extractor(extractor, weights, vision)
     return _extract_on_runtime(found, out, spec, runtime, device, precision, batch)
 
 
