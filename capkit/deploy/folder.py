@@ -18,15 +18,24 @@ from msgspec.structs import replace
 
 from capkit.config import ModelConfig, Precision, read_config
 from capkit.deploy import engine_trial
-from capkit.deploy.cache import remember_export, remember_tracing, was_traced_from, weights_digest
+from capkit.deploy.cache import (
+    find_cached_export,
+    is_for_one_photo,
+    remember_export,
+    remember_tracing,
+    was_traced_from,
+    weights_digest,
+)
 from capkit.deploy.engines import EnginePlan, build_engines
 from capkit.errors import CapkitError, OutOfMemoryError, UnavailableError, some_of
+from capkit.runtime.interface import Stage
 from capkit.runtime.manifest import (
     DEFAULT_MAX_BATCH,
     MANIFEST_FILE,
     REFERENCE_FILE,
     EngineSet,
     Export,
+    Graph,
     StoredFile,
     is_export,
 )
@@ -213,6 +222,20 @@ def _copy_graphs(job: ExportJob, source: Export, existing: Export | None, tempor
     return export
 
 
+def _copy_cached_graphs(pipeline: Pipeline, precision: Precision, temporary: Path) -> dict[Stage, Graph]:
+    """Copy the graphs that captioning has left in the cache into `temporary`, and return them."""
+    graphs = {}
+    for stage in pipeline.stages:
+        part = pipeline.only([stage])
+        cached = None if is_for_one_photo(part, precision) else find_cached_export(part, precision)
+        if cached:
+            log.info("Copying the %s in %s from the cache.", stage, precision)
+            graphs[stage] = cached.manifest.graphs[precision].stages[stage]
+            for file in graphs[stage].files:
+                _copy_file(file, cached, temporary)
+    return graphs
+
+
 def _trace_graphs(job: ExportJob, existing: Export | None, temporary: Path) -> Export:
     """Trace the wanted graphs into `temporary`, unless this source code has already written them into `out`."""
     missing = list(job.precisions)
@@ -231,7 +254,7 @@ def _trace_graphs(job: ExportJob, existing: Export | None, temporary: Path) -> E
             max_batch=kept.max_batch, graphs=kept.graphs, engines=engines, attachments=kept.attachments
         )
     for precision in missing:
-        export = tracer.add_graphs(export, precision)
+        export = tracer.add_graphs(export, precision, copied=_copy_cached_graphs(job.pipeline, precision, temporary))
         remember_tracing(export, job.pipeline, precision)
     return export
 

@@ -4,7 +4,7 @@ import copy
 import importlib.metadata
 import logging
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -152,6 +152,7 @@ class Tracer:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
         self._float32_modules = StageModules(pipeline, "fp32")
+        self._float32_traces: dict[Stage, ir.Model] = {}  # the captioner's, from which int8 graphs are made too
 
     def start_export(self, folder: Path, max_batch: int) -> Export:
         """Write torch's reference outputs into `folder`, and return an export that has no graphs yet."""
@@ -173,27 +174,46 @@ class Tracer:
         )
         return Export(folder, manifest)
 
-    def add_graphs(self, export: Export, precision: Precision, plugins: bool = True, one_photo: bool = False) -> Export:
+    def _trace(self, modules: StageModules, stage: Stage, precision: Precision, example: _Example) -> ir.Model:
+        """Return a stage's graph before it is adapted to the precision. The caller may change it."""
+        module = modules(stage)
+        if stage == "extractor" and precision == "int8":
+            module = _prepared_for_int8(module)
+        if stage == "extractor" or modules is not self._float32_modules:
+            return trace(module, example.inputs, example.output_names)
+        if stage not in self._float32_traces:
+            self._float32_traces[stage] = trace(module, example.inputs, example.output_names)
+        return self._float32_traces[stage].clone()
+
+    def add_graphs(
+        self,
+        export: Export,
+        precision: Precision,
+        plugins: bool = True,
+        one_photo: bool = False,
+        copied: Mapping[Stage, Graph] | None = None,
+    ) -> Export:
         """Write one precision's graphs into the export's folder, and return the export with them.
 
         Raises DisagreementError unless they compute what torch does. `plugins` also writes the graphs with plugin
-        nodes, which only TensorRT can check. `one_photo` fixes the extractor's batch size at 1.
+        nodes, which only TensorRT can check. `one_photo` fixes the extractor's batch size at 1. `copied` has the
+        graphs that are in the folder already, which are checked with the others.
         """
         is_float32 = precision in ("fp32", "int8")  # int8 graphs are quantised after tracing
         modules = self._float32_modules if is_float32 else StageModules(self.pipeline, precision)
         plugin_modules = StageModules(self.pipeline, precision, lowering=PLUGIN_NODES)
         plugin_stages = _stages_with_plugins(export.manifest.model, precision) if plugins else []
 
-        (export.folder / precision).mkdir()
+        (export.folder / precision).mkdir(exist_ok=True)
         graphs: dict[Stage, Graph] = {}
         plugin_graphs: dict[Stage, Graph] = {}
         for stage, example in _examples(export.manifest, modules, one_photo).items():
-            log.info("Exporting the %s in %s.", stage, precision)
-            module = modules(stage)
-            if stage == "extractor" and precision == "int8":
-                module = _prepared_for_int8(module)
-            traced = trace(module, example.inputs, example.output_names)
-            graphs[stage] = _write_graph(traced, precision, export.folder, f"{stage}.onnx")
+            if copied and stage in copied:
+                graphs[stage] = copied[stage]
+            else:
+                log.info("Exporting the %s in %s.", stage, precision)
+                traced = self._trace(modules, stage, precision, example)
+                graphs[stage] = _write_graph(traced, precision, export.folder, f"{stage}.onnx")
             if stage in plugin_stages:
                 traced = trace(plugin_modules(stage), example.inputs, example.output_names)
                 plugin_graphs[stage] = _write_graph(traced, precision, export.folder, f"{stage}.plugins.pb")

@@ -16,6 +16,7 @@ from capkit.loading import locate
 from capkit.models.storage import save_model
 from capkit.runtime import stages
 from capkit.runtime.manifest import Export
+from capkit_export.onnx_graph.tracing import trace
 from tests.support import ROOT, SOURCES, eager, search, tiny_model
 
 
@@ -49,10 +50,13 @@ def test_graphs_are_valid_onnx_with_a_free_batch_and_no_local_paths(toy_export):
 def test_onnx_writes_torchs_captions_with_padded_regions(cli, tmp_path, switches, precision):
     model = tiny_model(**switches)
     save_model(model, tmp_path / "model")
-    cli("export", "--model", tmp_path / "model", "--out", tmp_path / "out", "--precision", precision).succeeded()
+    precisions = ["--precision=int8", "--precision=fp32"] if precision == "fp32" else [f"--precision={precision}"]
+    with mock.patch("capkit.deploy.graphs.trace", wraps=trace) as tracing:
+        cli("export", "--model", tmp_path / "model", "--out", tmp_path / "out", *precisions).succeeded()
     check = Export.read(tmp_path / "out").manifest.graphs[precision].check
     assert check.log_prob_error < TOLERANCES[precision].log_probs
     if precision == "fp32":
+        assert tracing.call_count == 2  # the int8 graphs were made from the same traces, and left them as they were
         features = random_features(SOURCES, 11, seed=3, padded=True)
         found = capkit.load(tmp_path / "out", device="cpu").caption([take(features, row) for row in range(11)])
         expected = search(eager(model, 5), model.config, features)
@@ -97,6 +101,19 @@ def test_in_int8_a_caption_does_not_depend_on_its_batch(toy_run, toy_set):
     together = model.caption(photos)
     assert together == [model.caption(photo) for photo in photos]
     assert together[0].text == "a red square on grey"
+
+
+@pytest.mark.slow
+def test_an_export_copies_the_caches_graphs_except_one_for_a_single_photo(toy_run, toy_set, tmp_path):
+    photos = sorted(toy_set.glob("test-*"))
+    expected = capkit.load(toy_run, device="cpu", precision="int8").caption(photos)
+    with mock.patch("capkit.deploy.graphs.trace", wraps=trace) as tracing:
+        export = capkit.export(toy_run, tmp_path, precisions="int8")
+    assert [list(call.args[1]) for call in tracing.call_args_list] == [["pixels"]]
+    pixels = onnx.load(tmp_path / "int8/extractor.onnx", load_external_data=False).graph.input[0]
+    assert pixels.type.tensor_type.shape.dim[0].dim_param == "batch"
+    found = capkit.load(export.folder, device="cpu").caption(photos)
+    assert [caption.text for caption in found] == [caption.text for caption in expected]
 
 
 @pytest.mark.slow
