@@ -1,8 +1,10 @@
 """Frames of videos, through PyAV. Times are in seconds from the start of the video."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ from PIL import Image
 from capkit.errors import PhotoError
 from capkit.media.limits import MAX_FRAME_PIXELS, MAX_FRAMES
 from capkit.media.scaling import SMALL_SIDE, reduction_factors
+from capkit.media.video_packets import PacketFilter
 
 _OPTIONS = {
     # FFmpeg would also follow playlists, to other files and to the network.
@@ -20,6 +23,7 @@ _OPTIONS = {
 }
 _DECLARE_THEIR_LENGTH = ("mov", "matroska")
 _ROUNDING_SECONDS = 1e-3  # timestamps are rounded
+_FLOAT_ERROR_SECONDS = 1e-6
 _MISSING_SECONDS = 0.5  # a whole video may be this much shorter than its header says, beyond one frame
 _THREADED_PIXELS = 4096 * 2304  # each decoding thread holds frames of its own, so larger ones get few threads
 
@@ -88,12 +92,33 @@ class _Video:
             length = f" of {declared_length:.1f} s" if declared_length > reached else ""
             raise PhotoError(f"Cannot read all of {self.path}: it is cut off after {reached:.1f} s{length}.")
 
-    def frames(self) -> Iterator[tuple[Any, float]]:
-        """Yield each frame, with the time at which the next replaces it."""
+    def _is_sampled(self, fps: float, start: int, end: int) -> bool:
+        """Whether `sample_frames` could take a frame that is shown from one timestamp to another."""
+        first, last = (float(time * self.stream.time_base) - self.origin - _ROUNDING_SECONDS for time in (start, end))
+        return math.ceil((first - _FLOAT_ERROR_SECONDS) * fps) <= (last + _FLOAT_ERROR_SECONDS) * fps
+
+    def _empty_decoder(self) -> list[Any]:
+        """Return the frames that the decoder still holds, and make it ready for a key frame."""
+        import av
+
+        end = av.Packet()
+        end.time_base = self.stream.time_base
+        frames: list[Any] = self.stream.decode(end)
+        self.stream.codec_context.flush_buffers()
+        return frames
+
+    def frames(self, fps: float | None = None) -> Iterator[tuple[Any, float]]:
+        """Yield each frame, with the time at which the next replaces it.
+
+        With `fps`, some frames that would not be sampled at that rate are left out.
+        """
+        packets = self.packets()
+        if fps:
+            packets = PacketFilter(self.stream, partial(self._is_sampled, fps)).needed(packets)
         shown = None
         start = 0.0
-        for packet in self.packets():
-            for frame in packet.decode():
+        for packet in packets:
+            for frame in self._empty_decoder() if packet is None else packet.decode():
                 start = start + self.period if frame.time is None else frame.time - self.origin
                 if shown is not None:
                     yield shown, start
@@ -153,7 +178,7 @@ def sample_frames(path: Path, fps: float, side: int) -> Iterator[Sample]:
         count = 0
         latest = None  # held back, since the last stretch ends with the video
         shown_until = 0.0
-        for frame, shown_until in video.frames():
+        for frame, shown_until in video.frames(fps):
             check_frame_count(path, shown_until, fps)  # the header may have lied
             converted = None
             while count / fps < shown_until - _ROUNDING_SECONDS:
