@@ -38,21 +38,21 @@ class Experiment:
 
 EXPERIMENTS = {
     "ablations": Experiment(
-        extractor="siglip",
-        settings=("xe.epochs=3",),
+        extractor="siglip2",
+        settings=("xe.epochs=6", "xe.batch=128", "keep=last"),
         models={
             "baseline": PLAIN,
             "lrem": (PLAIN_DECODER,),
             "dmgd": ("model.encoder=plain",),
             "both": (),
-            "both-closed": ("open_gates=false",),
+            "both-uncentred": ("model.centred=false",),
         },
         pairs=(
             ("baseline", "lrem"),
             ("baseline", "dmgd"),
             ("baseline", "both"),
             ("lrem", "both"),
-            ("both-closed", "both"),
+            ("both-uncentred", "both"),
         ),
     ),
     "regions": Experiment(
@@ -176,8 +176,7 @@ def main() -> None:
         write_subset(arguments.dataset, experiment.min_captions, dataset)
     store = arguments.work / f"{experiment.extractor}.h5"
     if not store.exists():
-        extraction = ["--extractor", experiment.extractor, "--runtime=torch", "--precision=bf16"]
-        capkit("extract", dataset, "--images", images, "--out", store, *extraction)
+        capkit("extract", dataset, "--images", images, "--out", store, "--extractor", experiment.extractor)
 
     runs_folder = arguments.work / "uncentred" if arguments.uncentred else arguments.work
     runs = Runs(experiment, dataset, images, store, arguments.split, runs_folder, centred=not arguments.uncentred)

@@ -34,6 +34,7 @@ Extractor = Annotated[str | None, typer.Option(help="Short for --set extractor=N
 LabelVectors = Annotated[str | None, typer.Option(help="For the semantic model: a Numberbatch file, or siglip.")]
 Classes = Annotated[Path | None, typer.Option(help="The class names of M²'s features, one on each line.")]
 TextBank = Annotated[Path | None, typer.Option(help="Texts for cross-modal context, one on each line.")]
+ExtraCaptions = Annotated[Path | None, typer.Option(help="Also train on this caption file, whose photos are absent.")]
 MaxSteps = Annotated[int | None, typer.Option(min=1, help="Pause once the run has taken this many steps.")]
 Workers = Annotated[int, typer.Option(min=0, help="Threads that load batches.")]
 
@@ -79,6 +80,7 @@ def train(
     label_vectors: LabelVectors = None,
     classes: Classes = None,
     text_bank: TextBank = None,
+    extra_captions: ExtraCaptions = None,
     fps: options.Fps = None,
     images: options.Images = None,
     weights: options.Weights = None,
@@ -102,6 +104,7 @@ def train(
         label_vectors=label_vectors,
         classes=classes,
         text_bank=text_bank,
+        extra_captions=extra_captions,
         fps=fps,
         images=images,
         weights=weights,

@@ -16,6 +16,7 @@ from capkit.utils.files import atomic
 from capkit.utils.progress import progress
 
 _BATCH = 64
+_BATCH_ON_A_GPU = 512
 _CLASSES = {"siglip": "SiglipTextModel", "clip": "CLIPTextModelWithProjection"}
 
 
@@ -34,12 +35,13 @@ def _load_tokenizer(file: Path, length: int) -> Any:
 
 def _embed(tower: Any, tokenizer: Any, texts: Sequence[str], device: str) -> np.ndarray:
     tower.to(device, torch.bfloat16 if has_bf16(device) else torch.float32)
+    batch_size = _BATCH if device == "cpu" else _BATCH_ON_A_GPU
     embeddings = []
     with torch.no_grad(), progress("Embedding text", len(texts)) as advance:
-        for start in range(0, len(texts), _BATCH):
-            batch = [text.lower() for text in texts[start : start + _BATCH]]
+        for start in range(0, len(texts), batch_size):
+            batch = [text.lower() for text in texts[start : start + batch_size]]
             ids = [encoding.ids for encoding in tokenizer.encode_batch(batch)]
-            output = tower(input_ids=torch.tensor(ids, device=device))
+            output = tower(input_ids=torch.from_numpy(np.array(ids, np.int64)).to(device))
             embedding = output.get("text_embeds", output.get("pooler_output"))  # CLIP's, or else SigLIP's
             embeddings.append(embedding.float().cpu())
             advance(len(batch))

@@ -71,6 +71,7 @@ def train(
     label_vectors: PathLike | None = None,
     classes: PathLike | None = None,
     text_bank: PathLike | None = None,
+    extra_captions: PathLike | None = None,
     fps: float | None = None,
     images: PathLike | None = None,
     weights: PathLike | None = None,
@@ -93,6 +94,7 @@ def train(
         label_vectors: For the semantic model, a Numberbatch file or "siglip".
         classes: The class names of M²'s features, one on each line.
         text_bank: Texts for cross-modal context, one on each line.
+        extra_captions: A caption file whose photos are not at hand, to train on as well.
         fps: Frames a second, where the data set has videos.
         images: The photos' folder, if they are not beside the caption file.
         weights: The extractor's weights: a folder or a hub name.
@@ -121,6 +123,7 @@ def train(
         label_vectors=None if label_vectors is None else os.fspath(label_vectors),
         classes=as_path(classes),
         text_bank=as_path(text_bank),
+        extra_captions=as_path(extra_captions),
         fps=fps,
         images=as_path(images),
         weights=None if weights is None else os.fspath(weights),

@@ -11,6 +11,7 @@ import numpy as np
 from capkit.features import Features, Source
 from capkit.models.context import OWN_TEXTS
 from capkit.text.vocabulary import PAD
+from capkit.training.borrowing import Borrowing
 from capkit.training.captions import Captions
 from capkit.utils.distributed import ProcessGroup
 
@@ -38,7 +39,7 @@ def drop_tokens(source: Source, keep: int, noise: np.ndarray) -> Source:
     return source.map(lambda array: array[photos, kept])
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=8)
 def _shuffled(count: int, *seed: int) -> np.ndarray:
     return np.random.default_rng(seed).permutation(count)
 
@@ -51,15 +52,35 @@ class Store(Protocol):
 
 @dataclass(frozen=True)
 class Examples:
-    """The training photos, with their features and captions."""
+    """The training photos, with their features and captions.
+
+    The absent photos of --extra-captions are numbered after the others. They have captions, and no rows.
+    """
 
     store: Store
     rows: np.ndarray  # each photo's row in the store
     captions: Captions
     own_texts: np.ndarray | None = None  # [photos, any]: with cross-modal context, the texts that each may not retrieve
+    borrowing: Borrowing | None = None  # how the absent photos get features
 
-    def features(self, photos: np.ndarray) -> dict[str, Source]:
-        """Read the features of the photos at these indices."""
+    @property
+    def absent_count(self) -> int:
+        return len(self.captions) - len(self.rows)
+
+    def features(self, photos: np.ndarray, noise: np.ndarray) -> dict[str, Source]:
+        """Return the features of the photos at these indices. An absent one's noise, from 0 to 1, picks its lender."""
+        if self.borrowing is None:
+            return self._read(photos)
+        places = np.flatnonzero(photos >= len(self.rows))
+        absent = photos[places] - len(self.rows)
+        lenders = self.borrowing.choose_lenders(absent, noise[places])
+        present = photos.copy()
+        present[places] = self.borrowing.lender_photos[lenders]
+        features = self._read(present)
+        self.borrowing.move(features, places, absent, lenders)
+        return features
+
+    def _read(self, photos: np.ndarray) -> dict[str, Source]:
         features = dict(self.store.read(self.rows[photos]))
         if self.own_texts is not None:
             own_texts = self.own_texts[photos]
@@ -76,12 +97,28 @@ class Batches:
     seed: tuple[int, ...]
     max_length: int | None  # cross-entropy cuts captions to this. None keeps them whole, as SCST's references
     keep_tokens: Mapping[str, int] = field(default_factory=dict)
+    extra_share: float = 1.0  # of the absent photos, how many each epoch draws
     group: ProcessGroup = field(default_factory=ProcessGroup)
     few_shapes: bool = False  # pad the captions, since each shape costs a CUDA graph or a compilation
 
     @property
+    def photos_per_epoch(self) -> int:
+        return len(self.examples.rows) + round(self.extra_share * self.examples.absent_count)
+
+    @property
     def per_epoch(self) -> int:
-        return math.ceil(len(self.examples.captions) / self.size)
+        return math.ceil(self.photos_per_epoch / self.size)
+
+    def _photos_of(self, step: int) -> np.ndarray:
+        """Return the indices of a step's photos, over all processes."""
+        epoch, index = divmod(step, self.per_epoch)
+        order = _shuffled(self.photos_per_epoch, *self.seed, 0, epoch)
+        photos = order[index * self.size : (index + 1) * self.size].copy()
+        first_absent = len(self.examples.rows)
+        is_absent = photos >= first_absent
+        drawn = _shuffled(self.examples.absent_count, *self.seed, 3, epoch)
+        photos[is_absent] = first_absent + drawn[photos[is_absent] - first_absent]
+        return photos
 
     def _captions(self, photos: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return these photos' captions [captions, length], and their image indices [captions]."""
@@ -105,10 +142,7 @@ class Batches:
         return int((ids != PAD).sum())
 
     def __call__(self, step: int) -> Batch:
-        epoch, index = divmod(step, self.per_epoch)
-        order = _shuffled(len(self.examples.captions), *self.seed, 0, epoch)
-        all_photos = order[index * self.size : (index + 1) * self.size]
-
+        all_photos = self._photos_of(step)
         own_places = self.group.shard(list(range(len(all_photos))))
         weight = self.group.size / self._loss_terms(all_photos)
         if not own_places:  # this process must still take the step, so it borrows a photo that counts for nothing
@@ -116,10 +150,11 @@ class Batches:
             weight = 0.0
         photos = all_photos[own_places]
 
-        features = self.examples.features(photos)
+        # Noise is drawn for the whole batch, so that a photo's does not depend on the number of processes.
+        lender_noise = np.random.default_rng([*self.seed, 4, step]).random(len(all_photos))
+        features = self.examples.features(photos, lender_noise[own_places])
         random = np.random.default_rng([*self.seed, 1, step])
         for name in sorted(self.keep_tokens.keys() & features.keys()):
-            # Noise is drawn for the whole batch, so that a photo's does not depend on the number of processes.
             noise = random.random((len(all_photos), features[name].mask.shape[1]))
             features[name] = drop_tokens(features[name], self.keep_tokens[name], noise[own_places])
         ids, image_indices = self._captions(photos)

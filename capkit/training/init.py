@@ -1,6 +1,7 @@
 """The model that a run starts with: fresh weights and their fixed tables, an earlier model's weights, or its own."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -18,6 +19,7 @@ from capkit.models.captioner import Captioner
 from capkit.models.storage import load_model, read_tensors, seeded_model
 from capkit.registry import default_checkpoint, has_text_tower
 from capkit.text.vocabulary import SPECIAL_TOKENS, Vocabulary
+from capkit.training.borrowing import Embed
 from capkit.training.casing import find_cased_words
 from capkit.training.job import Job
 from capkit.training.options import same_features, text_checkpoint
@@ -63,6 +65,11 @@ def _text_tower(extractor: ExtractorSpec | None, backbone: str | None = None) ->
         if has_text_tower(part.name) and backbone in (None, part.name):
             return part.checkpoint
     return default_checkpoint("siglip")
+
+
+def text_embedder(job: Job, header: StoreHeader, device: str) -> Embed:
+    """Return a function that embeds texts with the text tower that suits the run's features."""
+    return partial(embed_texts, _text_tower(_located_extractor(job, header)), device=device)
 
 
 def _start_words_from(model: Captioner, checkpoint: str, device: str) -> None:

@@ -19,6 +19,7 @@ from capkit.data.split_record import captions_key
 from capkit.errors import CapkitError, report_together, some_of
 from capkit.text.segmentation import require_segmented
 from capkit.text.tokenizer import tokenize
+from capkit.training.extra_captions import read_extra_captions
 from capkit.training.options import (
     Options,
     extractor_conflicts,
@@ -49,6 +50,7 @@ class Job:
     dataset: Dataset
     train_photos: list[Photo]
     val_photos: list[Photo]
+    extra_captions: list[list[str]]  # those of each absent photo
     out: Path
     record: RunRecord | None  # of the run that is in `out` already
     preset: str
@@ -184,6 +186,12 @@ def _start_key(options: Options, record: RunRecord | None, start: Path | None) -
     return key_of((label_vectors, text_bank)) if label_vectors or text_bank else None
 
 
+def _captions_key(photos: list[Photo], extra_captions: list[list[str]]) -> str:
+    """Return a digest of all the captions that a run reads."""
+    key = captions_key(photos)
+    return key_of(key, extra_captions) if extra_captions else key
+
+
 def _check_label_vectors(label_vectors: str | None, recipe: Recipe) -> None:
     if recipe.model.semantics and not label_vectors:
         raise CapkitError(
@@ -204,6 +212,10 @@ def _check_new_run(job: Job, base: ModelConfig | None) -> None:
         raise CapkitError("With xe.epochs=0, a run needs scst.epochs and a trained model to start from: --from MODEL.")
     if job.from_photos and options.features:
         raise CapkitError("A tuned extractor is trained from the photos. Leave out --features.")
+    if job.from_photos and options.extra_captions:
+        raise CapkitError("--extra-captions borrow stored features, and a tuned extractor has none. Leave it out.")
+    if options.extra_captions and not any(stage.extra_share for stage in recipe.stages.values()):
+        raise CapkitError("With extra_share=0 in every stage, nothing trains on --extra-captions. Leave it out.")
     if options.features:
         stored_extractor = options.store.header.extractor if options.store else None
         report_together(list(extractor_conflicts(options, recipe, stored_extractor, options.features[0])))
@@ -227,6 +239,7 @@ def plan_job(options: Options) -> Job:
             f"{dataset.caption_file} has no captioned photo in the train split. Add photos, or give each one a split."
         )
 
+    extra_captions = read_extra_captions(options.extra_captions, dataset) if options.extra_captions else []
     preset = _choose_preset(options, record, len(train_photos))
     start = options.start or (BUNDLED_MODEL if preset == FINE_TUNE else None)
     base = read_config(start) if start else None
@@ -238,6 +251,7 @@ def plan_job(options: Options) -> Job:
         dataset=dataset,
         train_photos=train_photos,
         val_photos=val_photos,
+        extra_captions=extra_captions,
         out=out,
         record=record,
         preset=preset,
@@ -245,7 +259,7 @@ def plan_job(options: Options) -> Job:
         start=start,
         start_extractor=start_extractor,
         start_key=_start_key(options, record, start),
-        captions_key=captions_key(train_photos + val_photos),
+        captions_key=_captions_key(train_photos + val_photos, extra_captions),
     )
 
     report_together(list(unused_options(options, job.recipe)))

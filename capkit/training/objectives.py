@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 from capkit.decoding.step import Beams, BeamStep, Sampling
 from capkit.features import Features
 from capkit.models.captioner import Captioner
-from capkit.text.vocabulary import IMPOSSIBLE, PAD
+from capkit.text.vocabulary import END, IMPOSSIBLE, PAD
 from capkit.training.batches import Batch
 from capkit.training.recipe import SelfCriticalSettings
 from capkit.training.reward import CiderReward
@@ -58,6 +58,24 @@ def repeats_itself(tokens: Tensor) -> Tensor:
     return same_triple.triu(1).flatten(-2).any(-1)
 
 
+def ends_on_a_repeat(tokens: Tensor) -> Tensor:
+    """Say whether the last word also occurs earlier, as in "a sink and a sink", for each of tokens [..., length]."""
+    word_count = ((tokens != PAD) & (tokens != END)).sum(-1, keepdim=True)
+    last_word = tokens.gather(-1, (word_count - 1).clamp(min=0))
+    return (tokens == last_word).sum(-1) > 1
+
+
+def with_dropout(features: Features, share: float) -> Features:
+    """Set a random share of the tokens' values to zero, so that a model cannot learn its photos by heart."""
+    if not share:
+        return features
+    noisy = dict(features)
+    for name, source in features.items():
+        if source.tokens.is_floating_point():  # and not the numbers of a photo's own texts
+            noisy[name] = source._replace(tokens=nn.functional.dropout(source.tokens.float(), share))
+    return noisy
+
+
 class Objective(nn.Module):
     """Turns a `Batch` into its loss and a metric to log."""
 
@@ -77,14 +95,16 @@ class CrossEntropy(Objective):
 
     metric = "loss"
 
-    def __init__(self, model: Captioner, bf16: bool, label_smoothing: float) -> None:
+    def __init__(self, model: Captioner, bf16: bool, label_smoothing: float, feature_dropout: float = 0.0) -> None:
         super().__init__(model, bf16)
         self.label_smoothing = label_smoothing
+        self.feature_dropout = feature_dropout
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         self.model.train()
+        features = with_dropout(batch.features, self.feature_dropout)
         with self.autocast():
-            states = self.model.teacher_force(batch.features, batch.captions, batch.image_indices)
+            states = self.model.teacher_force(features, batch.captions, batch.image_indices)
             loss = token_losses(self.model, states, batch.captions, self.label_smoothing).sum() * batch.weight
         return loss, loss.detach()
 
@@ -134,16 +154,19 @@ class SelfCritical(Objective):
             return token_losses(self.model, states, captions, bans=bans).sum(1).view(photos, beam)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        beams = self.search(batch.features)
+        features = with_dropout(batch.features, self.settings.feature_dropout)
+        beams = self.search(features)
         candidates = beams.tokens if beams.tokens.is_cuda else beams.tokens[..., : beams.position[0]]
         is_possible = beams.scores > IMPOSSIBLE / 2  # a tiny vocabulary may not fill the beam
         rewards = self.reward(candidates, batch.captions, batch.image_indices).float() * is_possible
         if not self.settings.reward_repeats:
             rewards = rewards * ~repeats_itself(candidates)
+        if not self.settings.reward_repeated_endings:
+            rewards = rewards * ~ends_on_a_repeat(candidates)
 
         candidate_counts = is_possible.sum(1, keepdim=True)
         baselines = rewards.sum(1, keepdim=True) / candidate_counts
         advantages = (rewards - baselines) * is_possible
-        negative_log_likelihoods = self._negative_log_likelihoods(batch.features, candidates)
+        negative_log_likelihoods = self._negative_log_likelihoods(features, candidates)
         loss = (advantages * negative_log_likelihoods / candidate_counts).sum() * batch.weight
         return loss, baselines.sum() * batch.weight

@@ -30,6 +30,7 @@ class Options:
     label_vectors: str | None = None
     classes: Path | None = None
     text_bank: Path | None = None
+    extra_captions: Path | None = None
     fps: float | None = None
     images: Path | None = None
     weights: str | None = None
@@ -164,6 +165,8 @@ def unused_settings(options: Options, recipe: Recipe, has_start: bool, from_phot
         needs["xe.new_word_rate"] = (has_start, "a model to start from")
     for name, stage in recipe.stages.items():
         needs[f"{name}.warmup_steps"] = (stage.schedule == "cosine", f"{name}.schedule=cosine")
+        needs[f"{name}.extra_share"] = (bool(options.extra_captions), "--extra-captions")
+        needs[f"{name}.feature_dropout"] = (not from_photos, "stored features, and a tuned extractor has none")
         for source in stage.keep_tokens:
             needs[f"{name}.keep_tokens.{source}"] = (not from_photos, "stored features, and a tuned extractor has none")
     read_by_extractor = {field for backbone in recipe.backbones for field in vision_settings(backbone)}

@@ -18,6 +18,7 @@ from capkit.runtime.pipeline import DEFAULT_BEAM, Beam
 from capkit.utils.files import decode_json, read_text
 
 Rate = Annotated[float, msgspec.Meta(gt=0, le=1)]
+Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Whole = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 Changes = dict[str, Any]  # some settings, nested as in a TOML file
@@ -37,7 +38,9 @@ class StageSettings(Settings, frozen=True):
     clip: Amount = 0.0  # the largest norm of the gradient; 0 leaves it alone
     # For each source, how many randomly chosen tokens a training batch keeps.
     keep_tokens: dict[str, Count] = msgspec.field(default_factory=dict)
+    feature_dropout: Share = 0.0  # the share of the features' values that a training batch sets to zero
     average_decay: Share = 0.0  # above 0, a moving average of the weights is validated and kept
+    extra_share: Fraction = 1.0  # of the absent photos of --extra-captions, how many each epoch draws
 
 
 class CrossEntropySettings(StageSettings, frozen=True):
@@ -56,6 +59,7 @@ class SelfCriticalSettings(StageSettings, frozen=True):
     candidates: Literal["beam", "sample"] = "beam"
     dropout: bool = True  # in the pass that scores the candidates; the search never has it
     reward_repeats: bool = True  # if false, a caption in which three words in a row occur twice earns nothing
+    reward_repeated_endings: bool = True  # if false, a caption that ends on a word that it has used earns nothing
 
 
 class Recipe(Settings, frozen=True):

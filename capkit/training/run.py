@@ -15,9 +15,10 @@ from capkit.errors import CapkitError
 from capkit.models.captioner import Captioner
 from capkit.text.vocabulary import SPECIAL_TOKENS
 from capkit.training.batches import Examples
+from capkit.training.borrowing import plan_borrowing
 from capkit.training.captions import Captions
 from capkit.training.feature_source import Extract, open_features
-from capkit.training.init import continued_model, fresh_model, resumed_model
+from capkit.training.init import continued_model, fresh_model, resumed_model, text_embedder
 from capkit.training.job import Job
 from capkit.training.kinds import with_kinds
 from capkit.training.loop import Trainer
@@ -82,7 +83,7 @@ def _has_own_model(job: Job, folder: RunFolder) -> bool:
 
 def _read_captions(job: Job, resuming: bool) -> tuple[Captions, int]:
     """Return the training captions as ids, and how many tokens were known before this run added its own."""
-    texts = (photo.captions for photo in job.train_photos)
+    texts = [*(photo.captions for photo in job.train_photos), *job.extra_captions]
     if resuming:  # the vocabulary belongs to the weights, so it is never worked out again
         assert job.record
         return Captions.read(texts, None, read_config(job.out).vocabulary), job.record.known_tokens
@@ -106,6 +107,20 @@ def _log_sizes(model: Captioner, captions: Captions, known_tokens: int) -> None:
         vocab_size - max(known_tokens, len(SPECIAL_TOKENS)),
         sum(weight.numel() for weight in model.parameters()) / 1e6,
     )
+
+
+def _examples(job: Job, model: Captioner, train_set: PhotoSet, captions: Captions) -> Examples:
+    """Gather what the batches are made from."""
+    config = model.config
+    store = train_set.store
+    barred_texts = own_texts(job.train_photos, config.bank, config.texts_per_crop) if config.bank else None
+    borrowing = None
+    if job.extra_captions:
+        assert isinstance(store, FeatureStore)
+        device = str(model.device)
+        embed = text_embedder(job, store.header, device)
+        borrowing = plan_borrowing(store, train_set.rows, train_set.references, job.extra_captions, embed, device)
+    return Examples(store, train_set.rows, captions, barred_texts, borrowing)
 
 
 def _record_run(job: Job, folder: RunFolder, header: StoreHeader, known_tokens: int, stages: list[Stage]) -> None:
@@ -163,9 +178,7 @@ def run_job(job: Job, extract: Extract) -> Outcome:
         model.place(device)
         _log_sizes(model, captions, known_tokens)
 
-        config = model.config
-        barred_texts = own_texts(job.train_photos, config.bank, config.texts_per_crop) if config.bank else None
-        stages = plan_stages(job.recipe, model, Examples(store, train_set.rows, captions, barred_texts), group)
+        stages = plan_stages(job.recipe, model, _examples(job, model, train_set, captions), group)
         if group.is_rank_zero:
             _record_run(job, folder, store.header, known_tokens, stages)
         trainer = Trainer(model, job.recipe, stages, val_set, folder, group, job.options.workers, known_tokens)

@@ -37,15 +37,15 @@ def plan_stages(recipe: Recipe, model: Captioner, examples: Examples, group: Pro
     few_shapes = model.device.type == "cuda" or recipe.compile
     make_batches = partial(Batches, examples, group=group, few_shapes=few_shapes)
 
-    xe_batches = make_batches(xe.batch, (recipe.seed, 0), recipe.model.max_length, xe.keep_tokens)
+    xe_batches = make_batches(xe.batch, (recipe.seed, 0), recipe.model.max_length, xe.keep_tokens, xe.extra_share)
     xe_stage = Stage(
         name="xe",
         settings=xe,
         batches=xe_batches,
-        make_objective=lambda: CrossEntropy(model, bf16, xe.label_smoothing),
+        make_objective=lambda: CrossEntropy(model, bf16, xe.label_smoothing, xe.feature_dropout),
         rate=lambda step: cross_entropy_rate(xe, step, xe_batches.per_epoch),
     )
-    scst_batches = make_batches(scst.batch, (recipe.seed, 1), None, scst.keep_tokens)
+    scst_batches = make_batches(scst.batch, (recipe.seed, 1), None, scst.keep_tokens, scst.extra_share)
     scst_stage = Stage(
         name="scst",
         settings=scst,

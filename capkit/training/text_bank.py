@@ -23,8 +23,14 @@ _LINKING_WORDS = frozenset(
 _NO_TEXT = -1
 
 
-def _normalised(text: str) -> str:
+def normalised(text: str) -> str:
+    """Return a text as its tokens, so that case and punctuation do not tell two texts apart."""
     return " ".join(tokenize(text))
+
+
+def held_out_texts(dataset: Dataset) -> set[str]:
+    """Return the normalised captions of the val and test photos."""
+    return {normalised(text) for photo in dataset.photos if photo.split != "train" for text in photo.captions}
 
 
 def phrases_of(photo: Photo) -> set[str]:
@@ -45,9 +51,9 @@ def _commonest_phrases(dataset: Dataset, count: int) -> list[str]:
 
 def _read_texts(file: Path, dataset: Dataset) -> list[str]:
     """Read a file's distinct lines, without any that would give away a val or test photo's caption."""
-    lines = dict.fromkeys(_normalised(line) for line in read_text(file).split("\n"))
+    lines = dict.fromkeys(normalised(line) for line in read_text(file).split("\n"))
     lines.pop("", None)
-    held_out = {_normalised(text) for photo in dataset.photos if photo.split != "train" for text in photo.captions}
+    held_out = held_out_texts(dataset)
     texts = [line for line in lines if line not in held_out]
     if len(texts) < len(lines):
         log.info("Leaving out %d lines of %s that are captions of val or test photos.", len(lines) - len(texts), file)
@@ -70,7 +76,7 @@ def own_texts(photos: Sequence[Photo], bank: Sequence[str], per_crop: int) -> np
     index_of = {text: index for index, text in enumerate(bank)}
     rows = []
     for photo in photos:
-        texts = phrases_of(photo) | {_normalised(caption) for caption in photo.captions}
+        texts = phrases_of(photo) | {normalised(caption) for caption in photo.captions}
         rows.append(sorted(index_of[text] for text in texts if text in index_of))
     most = max(1, *map(len, rows))
     if len(bank) - most < per_crop:

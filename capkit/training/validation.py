@@ -18,6 +18,7 @@ from capkit.training.tuning import TunableCaptioner
 
 SAMPLES = 3  # how many captions are shown
 _BATCH = 50
+_BATCH_ON_A_GPU = 256
 _BATCH_OF_PIXELS = 8
 
 
@@ -57,9 +58,10 @@ def caption_photos(model: Captioner, photo_set: PhotoSet, beam: int) -> list[str
     """Return each photo's caption, by the same search that captioning uses."""
     config = model.config
     stages = captioner_stages(model.eval(), beam)
-    runtime = TorchRuntime(stages.__getitem__, str(model.device), "fp32", _BATCH)
+    most_photos = _BATCH_ON_A_GPU if model.device.type == "cuda" else _BATCH
+    runtime = TorchRuntime(stages.__getitem__, str(model.device), "fp32", most_photos)
     vocabulary = Vocabulary(config.vocabulary)
-    batch = _BATCH_OF_PIXELS if isinstance(model, TunableCaptioner) else _BATCH
+    batch = _BATCH_OF_PIXELS if isinstance(model, TunableCaptioner) else most_photos
     captions = []
     for start in range(0, len(photo_set), batch):
         features = photo_set.store.read(photo_set.rows[start : start + batch])
