@@ -113,7 +113,11 @@ class SelfCritical(Objective):
     """Self-critical sequence training (SCST), as in LREGT's equations 18 and 19.
 
     The model writes several candidates for each photo. The loss raises the log-probability of each by how far its
-    reward is above their mean.
+    reward is above their mean. That is the `reinforce` loss. It goes on lowering a poor candidate however unlikely
+    that has become, and a high learning rate can then wreck the model.
+
+    The `risk` loss (Shen et al., 2016) shares one unit of probability among the candidates, as the model would, and
+    raises the expected reward. A candidate that has become unlikely is left alone.
     """
 
     metric = "reward"
@@ -168,5 +172,9 @@ class SelfCritical(Objective):
         baselines = rewards.sum(1, keepdim=True) / candidate_counts
         advantages = (rewards - baselines) * is_possible
         negative_log_likelihoods = self._negative_log_likelihoods(features, candidates)
-        loss = (advantages * negative_log_likelihoods / candidate_counts).sum() * batch.weight
-        return loss, baselines.sum() * batch.weight
+        if self.settings.loss == "risk":
+            shares = (IMPOSSIBLE * ~is_possible - negative_log_likelihoods).softmax(1)
+            losses = -shares * advantages
+        else:
+            losses = advantages * negative_log_likelihoods / candidate_counts
+        return losses.sum() * batch.weight, baselines.sum() * batch.weight

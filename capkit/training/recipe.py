@@ -57,6 +57,7 @@ class SelfCriticalSettings(StageSettings, frozen=True):
     batch: Count = 20
     learning_rate: Rate = 5e-6
     candidates: Literal["beam", "sample"] = "beam"
+    loss: Literal["reinforce", "risk"] = "reinforce"  # `objectives.SelfCritical` describes both
     dropout: bool = True  # in the pass that scores the candidates; the search never has it
     reward_repeats: bool = True  # if false, a caption in which three words in a row occur twice earns nothing
     reward_repeated_endings: bool = True  # if false, a caption that ends on a word that it has used earns nothing
