@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ import numpy as np
 
 from capkit.errors import UnavailableError
 from capkit.metrics.metric import Metric
+from capkit.metrics.paraphrases import write_usable_paraphrases
 from capkit.utils.cache import cache_folder
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,7 @@ _JAVA_OPTIONS = (
     *("-Duser.language=en", "-Duser.country=US", "-Dfile.encoding=UTF-8"),
     "-XX:-UsePerfData",  # or Java leaves a folder of its own among the system's temporary files
 )
+_METEOR_JAVA_OPTIONS = ("-Xmx2G", "-XX:TieredStopAtLevel=1")  # Java's optimising compiler would cost more than it saves
 _CORENLP_JARS = ("stanford-corenlp-3.6.0.jar", "stanford-corenlp-3.6.0-models.jar")
 _NEWEST_JAVA_FOR_SPICE = 14  # it writes its results through Nashorn, which 15 removed
 
@@ -205,19 +208,32 @@ def _meteor_formula(totals: np.ndarray) -> np.ndarray:
     return harmonic_mean * (1 - _GAMMA * fragmentation**_BETA)
 
 
+@contextmanager
+def _paraphrases_for(texts: Sequence[str]) -> Iterator[Path]:
+    """Yield a temporary table of the paraphrases that these texts could use."""
+    table = _jars_folder() / "meteor" / "data" / "paraphrase-en.gz"
+    with tempfile.TemporaryDirectory() as folder:
+        usable = Path(folder, table.name)
+        try:
+            write_usable_paraphrases(table, texts, usable)
+        except (OSError, EOFError, zlib.error) as error:
+            raise UnavailableError(f"METEOR failed: cannot copy paraphrases from {table} ({error}).") from None
+        yield usable
+
+
 def meteor(captions: Sequence[str], references: Sequence[Sequence[str]]) -> Metric:
     """Return METEOR 1.5 for tokenized captions. Java aligns each with its references, and returns the counts."""
     requests = []
+    texts = []
     for caption, group in zip(captions, references, strict=True):
         fields = [text.replace("|||", "") for text in (*group, caption)]
         requests.append(" ||| ".join(["SCORE", *fields]))
+        texts += fields
 
     folder = _jars_folder() / "meteor"
-    program = ["-Xmx2G", "-jar", folder / "meteor-1.5.jar", "-", "-", "-stdio", "-l", "en", "-norm"]
-    # Left to itself it looks for its paraphrases by a URL, which breaks where a path has spaces.
-    paraphrases = ["-a", folder / "data" / "paraphrase-en.gz"]
+    program = [*_METEOR_JAVA_OPTIONS, "-jar", folder / "meteor-1.5.jar", "-", "-", "-stdio", "-l", "en", "-norm"]
     rows = []
-    with _run_java("METEOR", *program, *paraphrases) as process:
+    with _paraphrases_for(texts) as paraphrases, _run_java("METEOR", *program, "-a", paraphrases) as process:
         process.send("\n".join(requests))
         for _ in requests:
             line = process.next_line()

@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import shutil
@@ -21,6 +22,10 @@ def fake_java(tmp_path, monkeypatch):
         (tmp_path / "bin/java").chmod(0o755)
         monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
 
+    table = tmp_path / "jars/meteor/data/paraphrase-en.gz"
+    table.parent.mkdir(parents=True)
+    table.write_bytes(gzip.compress(b"0.5\ngrass\nlawn\n"))
+    monkeypatch.setattr(java, "_jars_folder", lambda: tmp_path / "jars")
     monkeypatch.setattr(java, "PATIENCE_SECONDS", 1)
     return install
 
@@ -58,6 +63,13 @@ def test_a_broken_java_costs_only_meteor_and_leaves_no_orphan(fake_java, tmp_pat
     assert phrase in scores.failed["METEOR"]
     state = subprocess.run(["ps", "-o", "stat=", "-p", (tmp_path / "pid").read_text().strip()], capture_output=True)
     assert state.stdout.strip()[:1] in (b"", b"Z")
+
+
+def test_a_table_that_is_cut_off_costs_only_meteor(fake_java, tmp_path):
+    fake_java("exit 0")
+    table = tmp_path / "jars/meteor/data/paraphrase-en.gz"
+    table.write_bytes(table.read_bytes()[:20])
+    assert str(table) in score(CAPTIONS, REFERENCES, ["METEOR"]).failed["METEOR"]
 
 
 def test_a_java_that_does_not_start_is_not_taken_for_one(fake_java):
