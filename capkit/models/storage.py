@@ -58,20 +58,28 @@ def _shapes(weights: Mapping[str, torch.Tensor]) -> set[tuple[str, torch.Size]]:
     return {(name, tensor.shape) for name, tensor in weights.items()}
 
 
-def load_model(folder: Path) -> Captioner:
-    """Load a folder's captioner in float32, ready for inference. A tuned extractor's weights are left out."""
-    config = read_config(folder)
-    weights = read_tensors(folder / WEIGHTS_FILE)
-    if config.extractor and config.extractor.tuning:
-        weights = {name: tensor for name, tensor in weights.items() if not name.startswith(TUNED)}
-
-    with torch.device("meta"):  # compare shapes before a wrong config.json can allocate anything
+def _require_fitting_weights(folder: Path, config: ModelConfig, weights: Mapping[str, torch.Tensor]) -> None:
+    """Compare shapes before a wrong config.json can allocate anything."""
+    with torch.device("meta"):
         expected = Captioner(config).state_dict()
     mismatches = _shapes(expected) ^ _shapes(weights)
     if mismatches:
         name, _ = min(mismatches)
         raise CapkitError(f"{folder / WEIGHTS_FILE} does not fit {CONFIG_FILE} (at {name}). Copy both from one model.")
 
+
+def load_model(folder: Path, has_run: bool = False) -> Captioner:
+    """Load a folder's captioner in float32, ready for inference. A tuned extractor's weights are left out.
+
+    `has_run` says that a runtime has just run this model, so that its files fit. That saves a check which imports
+    torch's compiler, and takes over a second.
+    """
+    config = read_config(folder)
+    weights = read_tensors(folder / WEIGHTS_FILE)
+    if config.extractor and config.extractor.tuning:
+        weights = {name: tensor for name, tensor in weights.items() if not name.startswith(TUNED)}
+    if not has_run:
+        _require_fitting_weights(folder, config, weights)
     model = seeded_model(config)
     model.load_state_dict(weights)
     return model.eval().requires_grad_(False)
