@@ -88,7 +88,7 @@ def _set_up_output() -> None:
 
 def _collect_garbage_less_often() -> None:
     """Imports make many objects and no garbage, and nothing needs collecting at exit. A short command notices both."""
-    gc.set_threshold(10_000)
+    gc.set_threshold(100_000)
     atexit.register(gc.freeze)
 
 
