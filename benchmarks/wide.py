@@ -34,7 +34,7 @@ class Case(NamedTuple):
 
 
 _TRAIN_SMALL = "train set-200 --features store.h5 --out out/run --preset small"
-_TRAIN_FROM = "train set-200 --features store.h5 --out out/run --from bundled"
+_ONE_SCST_EPOCH = "--features store.h5 --out out/run --from bundled --set xe.epochs=0 --set scst.epochs=1"
 CASES = [
     Case("png", "1 of 640 x 480", "caption png-small"),
     Case("png", "8 of 12 megapixels", "caption png-large"),
@@ -50,13 +50,13 @@ CASES = [
     Case("extract", "200 photos", "extract set-200 --out out/store.h5 --extractor {extractor}"),
     Case("xe", "fine-tuning on 16 photos, by default", "train set-16 --out out/run"),
     Case("xe", "4 epochs of `small` on 200 photos", f"{_TRAIN_SMALL} --set xe.epochs=4 --set scst.epochs=0"),
-    Case("scst", "1 epoch on 200 photos", f"{_TRAIN_FROM} --set xe.epochs=0 --set scst.epochs=1"),
-    Case("scst", "3 epochs on 200 photos", f"{_TRAIN_FROM} --set xe.epochs=0 --set scst.epochs=3"),
+    Case("scst", "1 epoch on 16 photos", f"train set-16 {_ONE_SCST_EPOCH}"),
+    Case("scst", "1 epoch on 200 photos", f"train set-200 {_ONE_SCST_EPOCH}"),
     Case("eval", "16 photos", "eval set-16 --split all"),
     Case("eval", "200 photos' features, without METEOR", "eval set-200 --split all --features store.h5 --no-meteor"),
     Case("eval", "5,000 results", "eval set-5000 --split all --results set-5000.json"),
-    Case("export", "graphs that are in the cache", "export --out out/export"),
-    Case("export", "a new beam width", "export --out out/export --beam 3"),
+    Case("export", "int8, after captioning", "export --out out/export --precision int8"),
+    Case("export", "by default, after captioning", "export --out out/export"),
     Case("detr", "16 photos", "extract set-16 --out out/store.h5 --extractor detr"),
     Case("detr", "200 photos", "extract set-200 --out out/store.h5 --extractor detr"),
     Case("first-run", "1 photo", "caption jpg-small"),
@@ -90,8 +90,12 @@ def _run(command: str, inputs: Path, cache: Path) -> dict[str, float]:
     }
 
 
+def _cache_entries(cache: Path) -> set[Path]:
+    return {*cache.glob("graphs/*"), *cache.glob("extractors/*")}
+
+
 def time_case(case: Case, inputs: Path) -> dict[str, float]:
-    """Return a case's metrics. If it had to add graphs to the cache, they are those of a second run."""
+    """Return a case's metrics. If it had to add to the cache, they are those of a second run."""
     if case.feature == "first-run":
         with tempfile.TemporaryDirectory() as empty_cache:
             return _run(case.command, inputs, Path(empty_cache))
@@ -100,9 +104,9 @@ def time_case(case: Case, inputs: Path) -> dict[str, float]:
         _run("extract set-200 --out store.h5 --extractor {extractor}", inputs, cache)
     if case.feature == "export":
         _run("caption jpg-small", inputs, cache)
-    graphs_before = set(cache.glob("graphs/*"))
+    entries_before = _cache_entries(cache)
     metrics = _run(case.command, inputs, cache)
-    if set(cache.glob("graphs/*")) - graphs_before:
+    if _cache_entries(cache) - entries_before:
         return _run(case.command, inputs, cache)
     return metrics
 
