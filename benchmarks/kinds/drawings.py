@@ -287,6 +287,29 @@ def draw_blank(rng: random.Random) -> Image.Image:
 # Photos that are easily taken for something else.
 
 
+def cut_out(rng: random.Random, photo: Image.Image) -> Image.Image:
+    """Put the middle of a photo on a plain background, in the outline of a logo, as a product's picture has it."""
+    side = rng.randint(100, 300)
+    detail = ImageOps.fit(photo, (side, side), bleed=rng.uniform(0.1, 0.35))
+    outline = Image.new("L", detail.size)
+    draw = ImageDraw.Draw(outline)
+    middle = side / 2
+    shape = rng.choice(["disc", "disc", "polygon", "bar", "blob"])
+    if shape == "disc":
+        draw.circle((middle, middle), middle, 255)
+    elif shape == "polygon":
+        draw.regular_polygon((middle, middle, middle), rng.choice([3, 4, 6, 8]), rng.choice([0, 45, 180]), 255)
+    elif shape == "bar":
+        draw.rounded_rectangle((0, 0.3 * side, side, 0.7 * side), side // 8, 255)
+        outline = outline.rotate(rng.uniform(0, 180))
+    else:
+        for _ in range(4):
+            draw.circle((side * rng.uniform(0.3, 0.7), side * rng.uniform(0.3, 0.7)), side * rng.uniform(0.2, 0.3), 255)
+    background = rng.choice([WHITE] * 5 + [BLACK])
+    piece = Image.composite(detail, Image.new("RGB", detail.size, background), outline)
+    return ImageOps.expand(piece, rng.choice([0, 0, side // 10, side // 3]), background)
+
+
 def disguise_photo(rng: random.Random, photo: Image.Image) -> Image.Image:
     """Give a photo a plain surround or some lettering, or take away its colour, light or sharpness."""
     change = rng.choice(["cut out", "cut out", "border", "lettering", "grey", "dim", "blur"])

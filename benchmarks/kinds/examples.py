@@ -23,6 +23,7 @@ _DRAWINGS_OF_EACH_KIND = 200
 _BLANKS = 80
 _PLAIN_PHOTOS = 400
 _DISGUISED_PHOTOS = 300
+_CUT_OUTS = 200
 _HARD_PHOTOS_OF_EACH_SORT = 150
 _PHOTO_SIDE = 400
 
@@ -85,6 +86,9 @@ def training_pictures(dataset: Dataset, kind: str) -> Iterator[PhotoLike]:
         rng = random.Random(f"{kind} {number}")
         yield _as_shared(draw(rng), rng)
     if kind == "photo":
+        for number in range(_CUT_OUTS):
+            rng = random.Random(f"cut-out {number}")
+            yield drawings.cut_out(rng, any_photo(rng))
         yield from map(dataset.path, choose_photos(dataset))
 
 

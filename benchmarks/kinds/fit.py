@@ -25,7 +25,7 @@ from capkit.training.kinds import CLASSIFIER_FILE, FittedClassifier
 from capkit.utils.files import write_json
 
 _EXTRACTOR = "siglip2"
-_PHOTO_WEIGHT = 3  # against 1 for each other kind: taking a photo for a chart is the worse mistake
+_PHOTO_WEIGHT = 5  # against 1 for each other kind: taking a photo for a chart is the worse mistake
 _WEIGHT_DECAY = 1e-5
 _ITERATIONS = 300
 

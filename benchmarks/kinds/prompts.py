@@ -8,6 +8,10 @@ _DESCRIPTIONS = {
         a product photo on a white background; a studio photo of an object isolated on white; a cut-out photo of fruit;
         a stock photo of a tool isolated on a white background; a catalogue photo of clothing;
         a photo of a bird isolated on white; a photo of a bottle with a label; a photo of a product in its packaging;
+        a photo of a machine part isolated on white; a photo of a watch isolated on white;
+        a photo of a coin isolated on white; a photo of a toy isolated on white; a photo of a shoe isolated on white;
+        a photo of a ball isolated on white; a photo of a gadget isolated on white; a photo of a planet;
+        a photo of a household item isolated on white; a photo of a metal traffic sign isolated on white;
         a photo of a street sign; a photo of a road sign; a photo of a shop sign; a photo of a neon sign;
         a photo of a billboard; a photo of graffiti on a wall; a photo of a t-shirt with a logo;
         a photo of a laptop on a desk; a photo of a television; a photo of a hand holding a phone;
