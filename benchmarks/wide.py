@@ -33,8 +33,9 @@ class Case(NamedTuple):
     command: str  # the arguments of `capkit`, or after "python", those of Python
 
 
-_TRAIN_SMALL = "train set-200 --features store.h5 --out out/run --preset small"
-_ONE_SCST_EPOCH = "--features store.h5 --out out/run --from bundled --set xe.epochs=0 --set scst.epochs=1"
+# The runs are paused. One that ended would fail, since generated captions have nothing to teach.
+_FROM_STORE = "--features store.h5 --out out/run"
+_SCST = f"{_FROM_STORE} --from bundled --set xe.epochs=0 --set scst.epochs=3"
 CASES = [
     Case("png", "1 of 640 x 480", "caption png-small"),
     Case("png", "8 of 12 megapixels", "caption png-large"),
@@ -48,10 +49,10 @@ CASES = [
     Case("load", "50 calls", f"python -c '{_LOAD}' " + " ".join(f"set-200/{index}.jpg" for index in range(50))),
     Case("extract", "16 photos", "extract set-16 --out out/store.h5 --extractor {extractor}"),
     Case("extract", "200 photos", "extract set-200 --out out/store.h5 --extractor {extractor}"),
-    Case("xe", "fine-tuning on 16 photos, by default", "train set-16 --out out/run"),
-    Case("xe", "4 epochs of `small` on 200 photos", f"{_TRAIN_SMALL} --set xe.epochs=4 --set scst.epochs=0"),
-    Case("scst", "1 epoch on 16 photos", f"train set-16 {_ONE_SCST_EPOCH}"),
-    Case("scst", "1 epoch on 200 photos", f"train set-200 {_ONE_SCST_EPOCH}"),
+    Case("xe", "10 steps of fine-tuning, on 16 photos", "train set-16 --out out/run --max-steps 10"),
+    Case("xe", "12 steps of `small`, on 200 photos", f"train set-200 {_FROM_STORE} --preset small --max-steps 12"),
+    Case("scst", "1 step, on 16 photos", f"train set-16 {_SCST} --max-steps 1"),
+    Case("scst", "6 steps, on 200 photos", f"train set-200 {_SCST} --max-steps 6"),
     Case("eval", "16 photos", "eval set-16 --split all"),
     Case("eval", "200 photos' features, without METEOR", "eval set-200 --split all --features store.h5 --no-meteor"),
     Case("eval", "5,000 results", "eval set-5000 --split all --results set-5000.json"),
