@@ -310,6 +310,22 @@ def cut_out(rng: random.Random, photo: Image.Image) -> Image.Image:
     return ImageOps.expand(piece, rng.choice([0, 0, side // 10, side // 3]), background)
 
 
+def hang_in_photo(rng: random.Random, drawing: Image.Image, photo: Image.Image) -> Image.Image:
+    """Put a drawing into a photo, framed and seen at an angle, like a screen or a poster in a room."""
+    side = int(min(photo.size) * rng.uniform(0.5, 0.8))
+    lit = ImageEnhance.Brightness(ImageOps.contain(drawing, (side, side))).enhance(rng.uniform(0.65, 0.95))
+    framed = ImageOps.expand(lit, rng.randint(3, 10), colour(rng, (0, 0.3))).convert("RGBA")
+    width, height = framed.size
+    slant = rng.uniform(0.05, 0.2) * height
+    corners = (0, 0, 0, height, width, height + slant, width, -slant)
+    seen = framed.transform(framed.size, Image.Transform.QUAD, corners, Image.Resampling.BILINEAR)
+    seen = seen.rotate(rng.uniform(-12, 12), Image.Resampling.BILINEAR, expand=True)
+    place = (rng.randint(0, max(0, photo.width - seen.width)), rng.randint(0, max(0, photo.height - seen.height)))
+    scene = photo.copy()
+    scene.paste(seen, place, seen)
+    return _with_grain(scene, rng, 2)
+
+
 def disguise_photo(rng: random.Random, photo: Image.Image) -> Image.Image:
     """Give a photo a plain surround or some lettering, or take away its colour, light or sharpness."""
     change = rng.choice(["cut out", "cut out", "border", "lettering", "grey", "dim", "blur"])

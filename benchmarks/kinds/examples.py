@@ -5,6 +5,7 @@ import io
 import random
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ _BLANKS = 80
 _PLAIN_PHOTOS = 400
 _DISGUISED_PHOTOS = 300
 _CUT_OUTS = 200
+_HUNG_DRAWINGS = 100
 _HARD_PHOTOS_OF_EACH_SORT = 150
 _PHOTO_SIDE = 400
 
@@ -89,6 +91,11 @@ def training_pictures(dataset: Dataset, kind: str) -> Iterator[PhotoLike]:
         for number in range(_CUT_OUTS):
             rng = random.Random(f"cut-out {number}")
             yield drawings.cut_out(rng, any_photo(rng))
+        for number in range(_HUNG_DRAWINGS):
+            rng = random.Random(f"hung {number}")
+            screenshot = partial(drawings.draw_screenshot, photo=any_photo(rng))
+            drawing = rng.choice([screenshot, screenshot, draw_chart, drawings.draw_page, drawings.draw_logo])(rng)
+            yield drawings.hang_in_photo(rng, drawing, any_photo(rng))
         yield from map(dataset.path, choose_photos(dataset))
 
 
