@@ -241,6 +241,7 @@ class ModelConfig(Settings, frozen=True):
     # The words that the training captions write with capitals, such as "London". An unset field is not stored.
     cased_words: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET
     kinds: KindClassifier | msgspec.UnsetType = msgspec.UNSET  # without it, every picture is taken for a photo
+    banned_endings: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET  # words that the search never ends a caption on
 
     def __post_init__(self) -> None:
         semantics = self.architecture.semantics
@@ -252,6 +253,8 @@ class ModelConfig(Settings, frozen=True):
                 raise ValueError("its sources are not its extractor's")
         if semantics != bool(self.label_vectors and self.classes):
             raise ValueError("its label vectors do not fit its architecture and sources")
+        if self.banned_endings and not set(self.banned_endings) <= set(self.vocabulary):
+            raise ValueError("its banned endings are not all in its vocabulary")
         if self.bank and not self.crops:
             raise ValueError("it has a text bank, and no crops to retrieve texts for")
         if self.kinds and not any(map(self.kinds.fits, self.sources)):
@@ -263,6 +266,11 @@ class ModelConfig(Settings, frozen=True):
         if self.cased_words is msgspec.UNSET:
             return {}
         return {word.lower(): word for word in self.cased_words}
+
+    @property
+    def banned_ending_ids(self) -> list[int]:
+        """The ids of `banned_endings`."""
+        return [self.vocabulary.index(word) for word in self.banned_endings or ()]
 
     @property
     def classes(self) -> tuple[str, ...]:

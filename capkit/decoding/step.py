@@ -4,6 +4,7 @@ Fixed shapes let the same module run eagerly, be captured in a CUDA graph, and b
 `BeamStep.decode` computes the next token's logits, and `BeamSelection` (or `Sampling`) chooses from them.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -70,13 +71,16 @@ class BeamSelection(nn.Module):
     candidate_parents: Tensor  # [beam * candidates_per_beam], the beam that each candidate extends
     word_ids: Tensor  # [vocab_size]
     is_end: Tensor  # [vocab_size]: 1 for the end token, and 0 for the others
+    ending_penalties: Tensor  # [vocab_size]: IMPOSSIBLE for the words that the model never ends on
     beam_indices: Tensor  # [beam]
     positions: Tensor  # [max_length]
 
-    def __init__(self, vocab_size: int, max_length: int, beam: int) -> None:
+    def __init__(self, vocab_size: int, max_length: int, beam: int, banned_endings: Sequence[int] = ()) -> None:
         super().__init__()
         self.beam = beam
         self.candidates_per_beam = min(beam, vocab_size)
+        ending_penalties = torch.zeros(vocab_size)
+        ending_penalties[list(banned_endings)] = IMPOSSIBLE
         constants = {
             "bans": _ban_table(vocab_size),
             "ban_at": torch.tensor([_FIRST, *[_MIDDLE] * (max_length - 2), _LAST]),
@@ -84,6 +88,7 @@ class BeamSelection(nn.Module):
             "candidate_parents": torch.arange(beam).repeat_interleave(self.candidates_per_beam),
             "word_ids": torch.arange(vocab_size),
             "is_end": (torch.arange(vocab_size) == END).float(),
+            "ending_penalties": ending_penalties,
             "beam_indices": torch.arange(beam),
             "positions": torch.arange(max_length),
         }
@@ -106,11 +111,11 @@ class BeamSelection(nn.Module):
         return Beams(*(field.expand(batch, *field.shape).clone() for field in one_photo))
 
     def neutral_controls(self, batch: int) -> Controls[Tensor]:
-        """Return the controls that change nothing."""
+        """Return the controls of a search that the user does not steer. They ban only the model's own endings."""
         zero = torch.zeros_like(self.positions[0])
         one_photo = Controls(
             word_penalties=torch.zeros_like(self.is_end),
-            ending_penalties=torch.zeros_like(self.is_end),
+            ending_penalties=self.ending_penalties,
             prefix=torch.full_like(self.positions, PAD),
             min_length=zero + 1,
             max_length=zero + len(self.positions) - 1,
@@ -202,7 +207,8 @@ class BeamStep(nn.Module):
         self.head_width = architecture.width // architecture.heads
         self.slots = architecture.max_length * beam
         selection = Sampling if sample else BeamSelection
-        self.select = selection(len(model.config.vocabulary), architecture.max_length, beam)
+        vocab_size = len(model.config.vocabulary)
+        self.select = selection(vocab_size, architecture.max_length, beam, model.config.banned_ending_ids)
         self.select.to(model.positions.device)
 
     def start(self, memory: Memory) -> State:

@@ -3,7 +3,7 @@
 from capkit.text.tokenizer import tokenize
 
 # No English caption ends on one of these, but a reward without the end token teaches models to.
-_BAD_ENDINGS = frozenset({
+BAD_ENDINGS = frozenset({
     "a", "an", "the", "and", "or", "of", "with", "in", "on", "at", "to", "for", "near", "upon", "is", "are", "its",
     "their",
 })  # fmt: skip
@@ -12,7 +12,7 @@ _BAD_ENDINGS = frozenset({
 def ends_badly(caption: str) -> bool:
     """Whether a caption is empty, or stops in the middle of a phrase, as "a man with a" does."""
     words = tokenize(caption)
-    return not words or words[-1] in _BAD_ENDINGS
+    return not words or words[-1] in BAD_ENDINGS
 
 
 def repeats_itself(caption: str) -> bool:

@@ -52,11 +52,13 @@ Plan = Generator[Controls[np.ndarray], list[Beam], list[Beam]]
 
 
 def neutral_controls(config: ModelConfig) -> Controls[np.ndarray]:
-    """Return the controls that change nothing, as the encoder outputs them."""
+    """Return the controls of a search that the user does not steer, as the encoder outputs them."""
     max_length = config.architecture.max_length
+    ending_penalties = np.zeros(len(config.vocabulary), np.float32)
+    ending_penalties[config.banned_ending_ids] = IMPOSSIBLE
     return Controls(
         word_penalties=np.zeros(len(config.vocabulary), np.float32),
-        ending_penalties=np.zeros(len(config.vocabulary), np.float32),
+        ending_penalties=ending_penalties,
         prefix=np.zeros(max_length, np.int64),
         min_length=np.array(1, np.int64),
         max_length=np.array(max_length - 1, np.int64),

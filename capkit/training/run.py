@@ -6,6 +6,7 @@ from contextlib import nullcontext
 
 import numpy as np
 import torch
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from capkit.config import BUNDLED_MODEL, Architecture, read_config
@@ -17,6 +18,7 @@ from capkit.text.vocabulary import SPECIAL_TOKENS
 from capkit.training.batches import Examples
 from capkit.training.borrowing import plan_borrowing
 from capkit.training.captions import Captions
+from capkit.training.endings import endings_to_ban
 from capkit.training.feature_source import Extract, open_features
 from capkit.training.init import continued_model, fresh_model, resumed_model, text_embedder
 from capkit.training.job import Job
@@ -175,6 +177,7 @@ def run_job(job: Job, extract: Extract) -> Outcome:
             model = fresh_model(job, store.header, captions.vocabulary, device)
         if not resuming:
             model.config = with_kinds(model.config, train_set)
+            model.config = replace(model.config, banned_endings=endings_to_ban(captions) or UNSET)
         model.place(device)
         _log_sizes(model, captions, known_tokens)
 
