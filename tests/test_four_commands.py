@@ -19,7 +19,7 @@ CAN_BUILD = "tensorrt_rtx" in installed_libraries() or bool(gpus() and installed
 @needs_shared
 @pytest.mark.skipif(not CAN_BUILD, reason="needs TensorRT and a GPU, or the trt-rtx extra")
 def test_the_caption_comes_from_the_model_just_trained(tmp_path):
-    new_extractor("siglip")  # downloads its weights, since the commands get no network
+    new_extractor("siglip2")  # downloads its weights, since the commands get no network
     machine = IsolatedMachine(tmp_path)
     machine.environment["HF_HUB_CACHE"] = constants.HF_HUB_CACHE
 

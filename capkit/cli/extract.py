@@ -6,14 +6,19 @@ from typing import Annotated
 import typer
 
 from capkit.cli import options
-from capkit.registry import REGISTRY
+from capkit.registry import DEFAULT_EXTRACTOR, REGISTRY
 from capkit.utils.display import printable
+
+Extractor = Annotated[
+    str | None,
+    options.one_of(*REGISTRY, more=f"Join several with +. By default the store's own, or else {DEFAULT_EXTRACTOR}."),
+]
 
 
 def extract(
     dataset: options.DatasetArgument,
     out: Annotated[Path, typer.Option(help="The feature store to write, such as features.h5.")],
-    extractor: Annotated[str, options.one_of(*REGISTRY, more="Join several with +.")] = "siglip",
+    extractor: Extractor = None,
     images: options.Images = None,
     weights: options.Weights = None,
     runtime: options.Runtime = "auto",

@@ -16,6 +16,7 @@ from capkit.data.photo import Photo
 from capkit.data.photo_files import FileState
 from capkit.data.store import (
     STORE_FORMAT,
+    FeatureStore,
     PhotoVersion,
     StoreHeader,
     filling_store,
@@ -29,7 +30,7 @@ from capkit.features import Features, take, with_boxes_in_pixels
 from capkit.loading import Request, open_runtime
 from capkit.media.fingerprint import fingerprint
 from capkit.media.images import LoadedPhoto, NamedBytes, load_photo
-from capkit.registry import REGISTRY, vision_settings
+from capkit.registry import DEFAULT_EXTRACTOR, REGISTRY, vision_settings
 from capkit.runtime.pipeline import Pipeline
 from capkit.tasks.extractor_spec import describe_extractor
 from capkit.utils.devices import CudaLibrary, driver_problem, resolve_device
@@ -63,7 +64,7 @@ def extract(
     dataset: Path,
     out: Path,
     *,
-    extractor: str = "siglip",
+    extractor: str | None = None,
     images: Path | None = None,
     weights: str | None = None,
     runtime: str = "auto",
@@ -76,7 +77,9 @@ def extract(
     """Write a data set's features to the store `out`. Called again, it adds only what is missing or has changed.
 
     `settings` are assignments such as "vision.regions=20". A photo that cannot be read costs only itself.
+    The default `extractor` is the one that began the store, or else siglip2.
     """
+    extractor = _default_extractor(out) if extractor is None else extractor
     vision = _parse_settings(settings, extractor)
     found = read_dataset(dataset, images, fps, skip_unreadable_videos=True)
     found.path(found.photos[0])  # missing photos are told before the weights are fetched
@@ -84,6 +87,17 @@ def extract(
     _check_driver(runtime, device)
     spec = describe_extractor(extractor, weights, vision)
     return _extract_on_runtime(found, out, spec, runtime, device, precision, batch)
+
+
+def _store_being_filled(out: Path) -> Path:
+    """Return the file that holds what has been extracted so far, whether or not it exists."""
+    return out if out.exists() else partial_path(out)
+
+
+def _default_extractor(out: Path) -> str:
+    store = _store_being_filled(out)
+    stored = FeatureStore(store).header.extractor if is_own_store(store) else None
+    return stored.name if stored else DEFAULT_EXTRACTOR
 
 
 def _parse_settings(assignments: Sequence[str], extractor: str) -> VisionSettings:
@@ -112,7 +126,7 @@ def _parse_settings(assignments: Sequence[str], extractor: str) -> VisionSetting
 
 def _check_store_path(out: Path, dataset: Dataset) -> None:
     """Refuse an `out` that is an input, or any file but a store of capkit's."""
-    target = out if out.exists() else partial_path(out)
+    target = _store_being_filled(out)
     if target.exists() and not is_own_store(target):
         check_outputs({"--out": target}, dataset.input_files(), overwrite=True)
         raise CapkitError(f"{target} exists, and is not a store written by `capkit extract`. Choose another --out.")

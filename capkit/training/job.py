@@ -36,6 +36,7 @@ from capkit.utils.files import file_digest
 log = logging.getLogger(__name__)
 
 SMALL_SET = 5000  # with fewer training photos than this, the default is to fine-tune
+_FIRST_DEFAULT_EXTRACTOR = "siglip"
 _FINE_TUNING_STEPS = (100, 1000)  # its epochs are changed to keep its steps in this range,
 _FINE_TUNING_EPOCHS = (3, 40)  # as far as this range allows
 _SHARE_OF_CAPTIONS_KEPT_WHOLE = 0.99
@@ -144,11 +145,20 @@ def _fine_tuning_defaults(options: Options, photo_count: int) -> Changes:
     return defaults
 
 
-def _first_release_defaults(record: RunRecord | None) -> Changes:
-    """For a run of capkit 0.1.0, which recorded no preset, undo what has changed in the presets since."""
-    if record is None or record.preset is not None:
+def _earlier_defaults(record: RunRecord | None) -> Changes:
+    """Undo what has changed in the presets since a run began, so that its own command still resumes it."""
+    if record is None:
         return {}
-    return {"model": {"centred": record.recipe.model.centred}, "open_gates": record.recipe.open_gates}
+    recipe = record.recipe
+    defaults: Changes = {
+        "scst": {"loss": recipe.scst.loss, "reward_repeated_endings": recipe.scst.reward_repeated_endings}
+    }
+    if recipe.extractor == _FIRST_DEFAULT_EXTRACTOR:
+        defaults["extractor"] = recipe.extractor
+    if record.preset is None:  # capkit 0.1.0 recorded none
+        defaults["model"] = {"centred": recipe.model.centred}
+        defaults["open_gates"] = recipe.open_gates
+    return defaults
 
 
 def _choose_recipe(
@@ -161,7 +171,7 @@ def _choose_recipe(
     elif base:
         architecture = replace(base.architecture, max_length=_length_for(photos, base.architecture.max_length))
     defaults = _fine_tuning_defaults(options, len(photos)) if preset == FINE_TUNE else {}
-    recipe = build_recipe(preset, [defaults, _first_release_defaults(record), *options.changes], architecture)
+    recipe = build_recipe(preset, [defaults, _earlier_defaults(record), *options.changes], architecture)
     if not options.features and not base:
         return recipe
 

@@ -117,7 +117,8 @@ class SelfCritical(Objective):
     that has become, and a high learning rate can then wreck the model.
 
     The `risk` loss (Shen et al., 2016) shares one unit of probability among the candidates, as the model would, and
-    raises the expected reward. A candidate that has become unlikely is left alone.
+    raises the expected reward. A candidate that has become unlikely is left alone. Samples need no such weights, since
+    they are drawn by their probability.
     """
 
     metric = "reward"
@@ -172,9 +173,11 @@ class SelfCritical(Objective):
         baselines = rewards.sum(1, keepdim=True) / candidate_counts
         advantages = (rewards - baselines) * is_possible
         negative_log_likelihoods = self._negative_log_likelihoods(features, candidates)
-        if self.settings.loss == "risk":
+        if self.settings.loss == "risk" and self.settings.candidates == "beam":
             shares = (IMPOSSIBLE * ~is_possible - negative_log_likelihoods).softmax(1)
             losses = -shares * advantages
+            expected_rewards = shares.detach() * rewards
         else:
             losses = advantages * negative_log_likelihoods / candidate_counts
-        return losses.sum() * batch.weight, baselines.sum() * batch.weight
+            expected_rewards = baselines
+        return losses.sum() * batch.weight, expected_rewards.sum() * batch.weight

@@ -154,6 +154,7 @@ def unused_settings(options: Options, recipe: Recipe, has_start: bool, from_phot
         "model.lgfm": (model.encoder == "lrem", "model.encoder=lrem"),
         "model.dlgm_levels": (model.decoder == "dmgd", "model.decoder=dmgd"),
         "model.centred": (model.has_dlgm, "DLGM: model.decoder=dmgd, and model.dlgm_levels of 1 or 2"),
+        "scst.loss": (recipe.scst.candidates == "beam", "scst.candidates=beam"),
         "bank_size": (not options.text_bank, "the training captions as the bank, in place of --text-bank"),
     }
     has_lgfm = model.encoder == "lrem" and model.lgfm

@@ -13,7 +13,7 @@ import msgspec
 
 from capkit.config import Architecture, Count, Settings, Share, Size, VisionSettings
 from capkit.errors import CapkitError
-from capkit.registry import REGISTRY
+from capkit.registry import DEFAULT_EXTRACTOR, REGISTRY
 from capkit.runtime.pipeline import DEFAULT_BEAM, Beam
 from capkit.utils.files import decode_json, read_text
 
@@ -67,7 +67,7 @@ class Recipe(Settings, frozen=True):
     """All settings of a run. The defaults are the LREGT paper's."""
 
     model: Architecture = Architecture()
-    extractor: str = "siglip"
+    extractor: str = DEFAULT_EXTRACTOR
     vision: VisionSettings = VisionSettings()
     bank_size: Count = 5000  # how many training phrases cross-modal context retrieves from
     min_word_count: Count = 5
@@ -114,7 +114,9 @@ SHORT_SCST: Changes = {
     "warmup_steps": 20,
     "clip": 1.0,
     "dropout": False,
+    "loss": "risk",
     "reward_repeats": False,
+    "reward_repeated_endings": False,
 }
 PRESETS: dict[str, Changes] = {
     "lregt": {"model": {"centred": True}, "open_gates": True},

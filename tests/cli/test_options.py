@@ -84,6 +84,7 @@ VALUES = {
     "--style": "sentence",
     "--submission": "mine.zip",
     "--text-bank": "words.txt",
+    "--extra-captions": "words.txt",
     "--top": "1",
     "--weights": "empty",
 }

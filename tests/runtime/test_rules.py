@@ -25,8 +25,8 @@ def banned_by(**options):
         ("women", {"women", "womens"}),
         ("person", {"person", "people", "persons"}),
         ("lady", {"lady", "ladies"}),
-        ("knife", {"knife", "knives"}),
-        ("shirt", {"shirt", "shirts", "t-shirt"}),
+        ("knife", {"knife", "knives", "knifes"}),
+        ("shirt", {"shirt", "shirts", "t-shirt", "t-shirts"}),
         ("TV", {"tv", "tvs", "t.v."}),
         ("a", {"a"}),
     ],
@@ -42,7 +42,7 @@ def test_a_word_that_the_model_does_not_know_bans_nothing_and_is_reported():
 
 
 def test_min_words_is_not_met_with_tokens_that_add_no_word():
-    assert banned_by(min_words=5) == {"'s", "n't"}
+    assert banned_by(min_words=5) == {"'s", "n't", "'re", "'d", "$", "-lrb-", "-rrb-"}
 
 
 def test_equal_options_are_equal_however_they_were_given():
@@ -79,7 +79,7 @@ def test_controls_that_cannot_hold_are_refused(options, message):
 
 
 def test_a_ban_that_leaves_only_function_words_is_refused():
-    make_rules = RuleMaker(replace(CONFIG, vocabulary=(*SPECIAL_TOKENS, "a", "cat")))
+    make_rules = RuleMaker(replace(CONFIG, vocabulary=(*SPECIAL_TOKENS, "a", "cat"), banned_endings=()))
     with pytest.raises(CapkitError, match="no word that a caption could end on"):
         make_rules(DecodingOptions(ban="cat"))
 

@@ -19,7 +19,9 @@ def photos(sample_photos, tmp_path):
 
 def test_extract_returns_a_record_and_prints_nothing(sample_photos, sample_weights, tmp_path, capsys):
     out = tmp_path / "store.h5"
-    result = extract(sample_photos, out, weights=str(sample_weights), runtime="torch", device="cpu")
+    options = {"weights": str(sample_weights), "runtime": "torch", "device": "cpu"}
+    result = extract(sample_photos, out, extractor="siglip", **options)
+    assert extract(sample_photos, out, **options) == result  # a store that exists keeps its own extractor
     assert result == Extraction(out, 48, 48, (), "siglip", "torch", "cpu", "fp32")
     assert capsys.readouterr().out == ""
     released = FeatureStore(sample_photos.parent / "features.h5")
@@ -57,7 +59,7 @@ def test_a_store_is_not_mixed_with_another_extractors_features(cli, sample_photo
     [
         ("--set=extractor=resnet", "Choose the extractor with --extractor"),
         ("--set=xe.epochs=3", "does not use --set xe.epochs"),
-        ("--set=vision.regions=5", "siglip extractor takes no settings"),
+        ("--set=vision.regions=5", "siglip2 extractor takes no settings"),
         ("--fps=1", "--fps is for videos"),
         ("--images=nowhere", "Cannot find the photos"),
     ],

@@ -41,7 +41,7 @@ def tune(cli, toy_set, toy_store, tmp_path):
 def test_a_small_set_starts_from_the_bundled_model_and_learns_its_new_word(bundled, tune, tmp_path):
     outcome = tune(tmp_path / "run")
     out = outcome.succeeded()
-    assert "Fine-tuning the bundled model (LREGT) with siglip features" in outcome.err
+    assert "Fine-tuning the bundled model (LREGT) with siglip2 features" in outcome.err
     assert "    before: a red square on grey\n    after:  a red zorb on grey\n" in out
     scores = log_of(tmp_path / "run", "val_cider")
     assert f"val CIDEr {scores[-1]:.1f}, from {scores[0]:.1f} before training" in out
@@ -135,7 +135,7 @@ def test_a_first_release_run_stays_from_scratch_and_uncentred(bundled, tune, tmp
     ("options", "starts_from_bundled"),
     [
         ({}, True),
-        ({"extractor": "siglip", "settings": ["xe.epochs=2", "model.max_length=30", "model.dropout=0"]}, True),
+        ({"extractor": "siglip2", "settings": ["xe.epochs=2", "model.max_length=30", "model.dropout=0"]}, True),
         ({"preset": "fine-tune"}, True),
         ({"preset": "small"}, False),
         ({"extractor": "resnet"}, False),

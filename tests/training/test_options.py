@@ -24,12 +24,14 @@ from tests.support import TINY_SETTINGS, write_tiny_siglip
         ("--set=xe.epochs=0", "--from"),
         ("--set=x", "KEY"),
         ("--preset=large", "no preset named 'large'"),
-        ("--extractor=resnet", "is siglip, so --extractor resnet cannot apply"),
+        ("--extractor=resnet", "is siglip2, so --extractor resnet cannot apply"),
         ("--extractor=siglip --set=extractor=clip", "Leave one out"),
         ("--set=vision.regions=20", "another vision.regions"),
         ("--set=vision.regions=36", "vision.regions needs an extractor that reads it"),
         ("--classes=classes.txt", "--classes"),
         ("--label-vectors=siglip", "--label-vectors is for the semantic model"),
+        ("--set=xe.extra_share=0.5", "xe.extra_share needs --extra-captions"),
+        ("--set=scst.candidates=sample --set=scst.loss=risk", "needs scst.candidates=beam"),
         ("--fps=2", "--fps"),
         ("--images=nowhere", "nowhere"),
         ("--set=max_regions=10", "max_regions needs other tools' regions"),
@@ -92,7 +94,7 @@ def test_weights_beside_a_store_must_be_its_extractors_and_are_recorded(train, t
     other = write_tiny_siglip(tmp_path / "other", seed=1)
     train(tmp_path / "run", "--weights", other).refused("are not those")
     copy = shutil.copytree(tiny_siglip, tmp_path / "copy")
-    train(tmp_path / "run", "--weights", copy, "--extractor=siglip", "--max-steps=1").succeeded()
+    train(tmp_path / "run", "--weights", copy, "--extractor=siglip2", "--max-steps=1").succeeded()
     assert read_config(tmp_path / "run").extractor.parts[0].checkpoint == str(copy)
 
 
@@ -114,7 +116,7 @@ def test_features_left_in_the_folder_serve_only_the_extractor_that_made_them(
     command = ["train", toy_set, "--out", run, "--max-steps=1", *TINY_SETTINGS]
     other = write_tiny_siglip(tmp_path / "other", seed=1)
     cli(*command, "--weights", other).refused("features.h5 holds features of siglip", "--features")
-    cli(*command, "--weights", tiny_siglip, "--extractor=siglip2").refused("this run needs those of siglip2")
+    cli(*command, "--weights", tiny_siglip, "--extractor=siglip").refused("this run needs those of siglip,")
     cli(*command, "--weights", tiny_siglip).succeeded()
     assert (run / "features.h5").read_bytes() == toy_store.read_bytes()
 

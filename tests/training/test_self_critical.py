@@ -13,12 +13,13 @@ from capkit.features import random_features
 from capkit.text.vocabulary import END, PAD, UNKNOWN
 from capkit.training.batches import Batch
 from capkit.training.captions import Captions
-from capkit.training.objectives import SelfCritical
+from capkit.training.objectives import SelfCritical, ends_on_a_repeat
 from capkit.training.recipe import SelfCriticalSettings
 from capkit.training.reward import CiderReward
 from tests.support import SOURCES, as_tensors, log_of, tiny_model
 from tests.training.helpers import settings
 
+NO_ENDINGS = {"reward_repeated_endings": False}
 sentences = st.lists(st.sampled_from("abcdefg"), min_size=1, max_size=9).map(" ".join)
 
 
@@ -112,13 +113,31 @@ def test_the_loss_is_the_papers():
     assert (loss.requires_grad, mean_reward) == (True, 2.5)
 
 
-@pytest.mark.parametrize(("reward_repeats", "expected"), [(True, 1.0), (False, 0.5)])
-def test_a_caption_that_repeats_three_words_can_be_denied_its_reward(reward_repeats, expected):
+def test_the_risk_loss_is_the_expected_reward_over_the_beam():
+    model = tiny_model().requires_grad_()
+    features = as_tensors(random_features(SOURCES, 2))
+    rewards = torch.tensor([[1.0, 4.0, 1.0], [0.0, 3.0, 6.0]])
+    chosen = SelfCriticalSettings(dropout=False, loss="risk")
+    objective = SelfCritical(model, False, chosen, 3, CiderReward(Captions.read([["a"]], 1)))
+    objective.reward.forward = lambda *_: rewards
+    loss, metric = objective(Batch(features, None, None, 0.5))
+    expected_reward = (objective.search(features).scores.softmax(1) * rewards).sum(1).mean().item()
+    assert metric.item() == pytest.approx(expected_reward, abs=1e-4)
+    assert loss.item() == pytest.approx(rewards.mean().item() - expected_reward, abs=1e-4)
+    assert loss.requires_grad
+
+
+def test_a_caption_ends_on_a_repeat_only_if_its_last_word_came_before():
+    captions = [[4, 5, 6, 4, 5, END], [4, 4, END], [4, 5, 4, 6, END], [4, END]]
+    tokens = torch.tensor([ids + [PAD] * (6 - len(ids)) for ids in captions])
+    assert ends_on_a_repeat(tokens).tolist() == [True, True, False, False]
+
+
+@pytest.mark.parametrize(("setting", "expected"), [({}, 1), ({"reward_repeats": False}, 0.5), (NO_ENDINGS, 0.25)])
+def test_a_caption_that_repeats_itself_can_be_denied_its_reward(setting, expected):
     model = tiny_model(max_length=8)
     features = as_tensors(random_features(SOURCES, 1))
-    objective = SelfCritical(
-        model, False, SelfCriticalSettings(reward_repeats=reward_repeats), 4, CiderReward(Captions.read([["a"]], 1))
-    )
+    objective = SelfCritical(model, False, SelfCriticalSettings(**setting), 4, CiderReward(Captions.read([["a"]], 1)))
     repeating = [[4, 5, 6, 7, 4, 5, 6, END], [4] * 4 + [END]]
     varied = [[4, 5, 7, 4, 5, END], [4, END]]
     tokens = torch.tensor([[ids + [PAD] * (8 - len(ids)) for ids in repeating + varied]])
@@ -152,14 +171,14 @@ def test_sampling_follows_the_model_over_the_allowed_words():
     assert torch.equal(beams.ancestors[0, :, 0], torch.arange(5))
 
 
-@pytest.mark.parametrize("candidates", ["beam", "sample"])
-def test_scst_raises_the_reward(train, unjudged, tmp_path, candidates):
+@pytest.mark.parametrize("method", ["loss=risk", "loss=reinforce", "candidates=sample"])
+def test_scst_raises_the_reward(train, unjudged, tmp_path, method):
     options = settings(
         "xe.epochs=6",  # sooner, every beam is a word or two that all photos share, and earns nothing
         "scst.epochs=8",
         "scst.batch=8",
         "scst.learning_rate=2e-3",
-        f"scst.candidates={candidates}",
+        f"scst.{method}",
     )
     train(tmp_path, *options).succeeded()
     rewards = log_of(tmp_path, "reward")

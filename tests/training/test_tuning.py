@@ -27,7 +27,7 @@ def tuned(tune, tmp_path_factory):
 
 def test_the_extractor_moves_at_its_own_rate_and_resumes(tune, tuned, tiny_siglip, tmp_path):
     tune(tmp_path, "--max-steps=1", "--set=xe.epochs=12")
-    _, pretrained = new_extractor("siglip", str(tiny_siglip))
+    _, pretrained = new_extractor("siglip2", str(tiny_siglip))
     before = stable_names(pretrained.parameters())
     after = read_tensors(tmp_path / "model.safetensors")
     largest = max((after[f"extractor.{name}"] - weight).abs().max().item() for name, weight in before.items())
@@ -42,7 +42,7 @@ def test_captioning_uses_the_tuned_weights_and_refuses_the_old_features(tuned, t
     stored = FeatureStore(toy_store)[photo.name]
     assert np.abs(model.features(photo)["grid"].tokens[0] - stored["grid"].tokens).max() > 0.02
     assert model.caption(photo).text == "a red square on grey"
-    with pytest.raises(capkit.CapkitError, match="another siglip extractor"):
+    with pytest.raises(capkit.CapkitError, match="another siglip2 extractor"):
         model.caption(stored)
 
 
