@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -17,6 +18,11 @@ _SMALL_PHOTO = (640, 480)
 _LARGE_PHOTO = (4032, 3024)
 _FRAME_RATE = 30
 _GRAIN = 3  # levels of noise. Without it an enlarged photo would compress, and decode, unlike a camera's
+_SAVE_OPTIONS: dict[str, dict[str, Any]] = {
+    ".png": {"compress_level": 1},
+    ".heic": {"quality": 50, "enc_params": {"preset": "ultrafast"}},
+    ".jpg": {"quality": 92},
+}
 
 
 def _picture(size: tuple[int, int], seed: int) -> Image.Image:
@@ -31,8 +37,7 @@ def _write_photos(folder: Path, suffix: str, size: tuple[int, int], count: int) 
     """Write copies of one photo. Each is decoded anew."""
     folder.mkdir()
     first = folder / f"0{suffix}"
-    options = {".png": {"compress_level": 1}, ".heic": {"quality": 50, "enc_params": {"preset": "ultrafast"}}}
-    _picture(size, 0).save(first, **options.get(suffix, {"quality": 92}))
+    _picture(size, 0).save(first, **_SAVE_OPTIONS[suffix])
     for index in range(1, count):
         shutil.copyfile(first, folder / f"{index}{suffix}")
 
@@ -44,7 +49,7 @@ def _write_video(path: Path, size: tuple[int, int], seconds: int) -> None:
     scene = np.asarray(_picture((width + 4 * frames, height), 0))
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", _FRAME_RATE, {"preset": "veryfast"}, width=width, height=height)
-        packets = []
+        packets: list[Any] = []
         for index in range(frames):
             frame = av.VideoFrame.from_ndarray(scene[:, 4 * index : 4 * index + width], "rgb24")
             frame.pts = index
