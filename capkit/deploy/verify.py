@@ -374,9 +374,10 @@ def check_runtime(
                 log_prob_errors.append(error)
                 same_captions.append(share)
         except _Fault as fault:
+            fix = " Pass --precision fp32." if runtime.precision == "int8" else ""  # int8 may have been the default
             raise DisagreementError(
                 f"{runtime.name} in {runtime.precision} on {runtime.device} disagrees with torch at batch {batch}: "
-                f"{fault}."
+                f"{fault}.{fix}"
             ) from None
     return Agreement(
         runtime=runtime.name,

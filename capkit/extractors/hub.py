@@ -120,13 +120,13 @@ def _has_weights(folder: Path) -> bool:
 def _folder_with_part(checkpoint: str, folder: Path, part: str) -> Path:
     """Return a folder that has a checkpoint's config, and the weights of its submodule `part` if they can be had.
 
-    `folder` has the config. Unless it also has all the weights, those of the part are downloaded on their own, into
-    the place that the hub's client keeps for other libraries' files.
+    `folder` has the config. Unless it also has all the weights, those of the part are downloaded on their own. They
+    go beside the repository's snapshots, so that they are copied and deleted with the rest of it.
     """
     if Path(checkpoint).is_dir() or _has_weights(folder):
         return folder
     commit = folder.name
-    own_folder = Path(huggingface_hub.constants.HF_ASSETS_CACHE, "capkit", checkpoint, commit, part)
+    own_folder = folder.parents[1] / "capkit" / commit / part
     if _has_weights(own_folder):
         return own_folder
     with _downloading(checkpoint, f"the {part.replace('_', ' ')}"):

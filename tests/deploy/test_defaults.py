@@ -1,10 +1,12 @@
 """Which precision and batch size a model gets when the user names none."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 from msgspec import structs
 
+import capkit
 from capkit.loading import locate
 from capkit.loading import request as request_module
 from capkit.loading.request import choose_batch, choose_precision
@@ -57,3 +59,17 @@ def test_an_export_without_int8_graphs_runs_in_fp32(sample_export):
 def test_a_batch_gives_each_core_several_photos(sample_model, monkeypatch, cores, runtime, expected):
     monkeypatch.setattr(request_module, "usable_cores", lambda: cores)
     assert choose_batch(request_for(sample_model, "siglip2", runtime=runtime), "cpu") == expected
+
+
+@pytest.mark.parametrize(
+    ("extractor", "named", "expected"),
+    [("siglip2", [], ["fp32", "int8"]), ("siglip2", ["fp32"], ["fp32"]), ("siglip", [], ["fp32"])],
+)
+def test_an_export_gets_the_precision_that_its_model_runs_in(sample_model, tmp_path, extractor, named, expected):
+    located = None, request_for(sample_model, extractor)
+    with (
+        mock.patch("capkit.tasks.export.locate", return_value=located),
+        mock.patch("capkit.tasks.export.write_export", return_value=mock.MagicMock()) as write_export,
+    ):
+        capkit.export(sample_model, tmp_path / "export", precisions=named)
+    assert write_export.call_args.args[0].precisions == expected

@@ -45,7 +45,6 @@ def hub(checkpoint, tmp_path, monkeypatch):
     (snapshot / "model.safetensors").unlink()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.setattr(huggingface_hub, "hf_hub_url", lambda *arguments, **options: server.url)
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     yield server
@@ -53,7 +52,7 @@ def hub(checkpoint, tmp_path, monkeypatch):
     server.server_close()
 
 
-def test_siglip2_downloads_only_its_vision_tower_and_only_once(hub, checkpoint):
+def test_siglip2_downloads_only_its_vision_tower_and_only_once(hub, checkpoint, tmp_path):
     expected = new_extractor("siglip2", str(checkpoint))[0].identity
     assert new_extractor("siglip2", "some/repository")[0].identity == expected
     text_bytes = sum(array.nbytes for name, array in safetensors.numpy.load(hub.content).items() if "text" in name)
@@ -61,6 +60,7 @@ def test_siglip2_downloads_only_its_vision_tower_and_only_once(hub, checkpoint):
     hub.bytes_served = 0
     assert new_extractor("siglip2", "some/repository")[0].identity == expected
     assert hub.bytes_served == 0
+    assert huggingface_hub.scan_cache_dir(tmp_path / "hub").warnings == []
 
 
 def test_tensors_from_the_middle_of_the_file_keep_their_values(hub, tmp_path):
@@ -74,7 +74,7 @@ def test_a_download_that_is_cut_off_leaves_no_weights(hub, tmp_path):
     hub.content = hub.content[:-100]
     with pytest.raises(CapkitError, match="Cannot get some/repository"):
         new_extractor("siglip2", "some/repository")
-    assert list((tmp_path / "assets").rglob("*safetensors*")) == []
+    assert list((tmp_path / "hub").rglob("*safetensors*")) == []
 
 
 @pytest.mark.parametrize(("prefix", "serves_ranges"), [("vision_model.", False), ("audio_model.", True)])
