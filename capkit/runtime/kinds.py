@@ -54,10 +54,10 @@ class UnnameableError(PhotoError):
 def kind_probabilities(classifier: KindClassifier, pooled: np.ndarray) -> list[Probabilities]:
     """Return each picture's probability of each kind, from the pooled tokens [batch, 1, width]."""
     weights = np.frombuffer(classifier.weights, "<f2").reshape(len(KINDS), -1).astype(np.float32)
-    tokens = pooled[:, 0].astype(np.float32)
-    lengths = np.linalg.norm(tokens, axis=1, keepdims=True).clip(1e-12)
+    tokens = np.asarray(pooled, np.float32)
+    lengths = np.sqrt(np.vecdot(tokens, tokens)) + 1e-12
     # A matrix product would wake BLAS's threads, which then spin on the cores that the model needs.
-    logits = np.einsum("bw,kw->bk", tokens, weights) / lengths + classifier.biases
+    logits = np.vecdot(tokens, weights) / lengths + classifier.biases
     odds = np.exp(logits - logits.max(axis=1, keepdims=True))
     probabilities = odds / odds.sum(axis=1, keepdims=True)
     return [dict(zip(KINDS, row, strict=True)) for row in probabilities.tolist()]

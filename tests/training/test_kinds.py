@@ -12,7 +12,7 @@ from PIL import Image
 
 from benchmarks.kinds import drawings
 from benchmarks.kinds.charts import draw_chart
-from capkit.config import POOLED, Tuning, read_config
+from capkit.config import BUNDLED_MODEL, POOLED, Tuning, read_config
 from capkit.data.store import FeatureStore
 from capkit.extractors.build import new_extractor
 from capkit.media.images import load_pixels
@@ -91,3 +91,8 @@ def test_the_shipped_classifier_fits_the_real_tower():
     pixels = np.stack([load_pixels(picture, spec.preprocessing) for picture in pictures.values()])
     pooled = extractor(torch.from_numpy(pixels))[POOLED].tokens.numpy()
     assert list(map(choose_kind, kind_probabilities(classifier_for(spec), pooled))) == list(pictures)
+
+
+def test_the_bundled_model_has_the_shipped_classifier_and_names_every_kind():
+    config = read_config(BUNDLED_MODEL)
+    assert config.kinds == classifier_for(config.extractor)
