@@ -276,7 +276,7 @@ class LoadedModel:
                 feature_rows.append(index)
 
         searches = []
-        rules = {}
+        rules: dict[int, Rules] = {}
         for indices in (pixel_rows, feature_rows):
             for first in range(0, len(indices), self.max_batch):
                 together = indices[first : first + self.max_batch]

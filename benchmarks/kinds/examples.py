@@ -4,7 +4,7 @@ import hashlib
 import io
 import random
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from benchmarks.kinds import drawings
 from benchmarks.kinds.charts import draw_chart
-from capkit.config import ExtractorSpec
+from capkit.config import POOLED, ExtractorSpec, Kind
 from capkit.data.dataset import Dataset
 from capkit.data.photo import Photo
 from capkit.loading import Request, open_runtime
@@ -68,14 +68,14 @@ def _as_shared(image: Image.Image, rng: random.Random) -> PhotoLike:
     return encoded.getvalue()
 
 
-def training_pictures(dataset: Dataset, kind: str) -> Iterator[PhotoLike]:
+def training_pictures(dataset: Dataset, kind: Kind) -> Iterator[PhotoLike]:
     """Yield the pictures of one kind. They are the same on every run."""
     photos = dataset.split("train")
 
     def any_photo(rng: random.Random) -> Image.Image:
         return thumbnail(dataset.path(rng.choice(photos)), _PHOTO_SIDE)
 
-    draw, count = {
+    drawers: dict[Kind, tuple[Callable[[random.Random], Image.Image], int]] = {
         "photo": (lambda rng: drawings.disguise_photo(rng, any_photo(rng)), _DISGUISED_PHOTOS),
         "chart": (draw_chart, _DRAWINGS_OF_EACH_KIND),
         "diagram": (drawings.draw_diagram, _DRAWINGS_OF_EACH_KIND),
@@ -83,7 +83,8 @@ def training_pictures(dataset: Dataset, kind: str) -> Iterator[PhotoLike]:
         "screenshot": (lambda rng: drawings.draw_screenshot(rng, any_photo(rng)), _DRAWINGS_OF_EACH_KIND),
         "logo": (drawings.draw_logo, _DRAWINGS_OF_EACH_KIND),
         "blank": (drawings.draw_blank, _BLANKS),
-    }[kind]
+    }
+    draw, count = drawers[kind]
     for number in range(count):
         rng = random.Random(f"{kind} {number}")
         yield _as_shared(draw(rng), rng)
@@ -113,7 +114,7 @@ class Embedder:
         file = self._folder / f"{hashlib.sha256(pixels.tobytes()).hexdigest()}.npy"
         if not file.exists():
             self._runtime.extract(pixels[None])
-            np.save(file, self._runtime.read_features(self._extractor.sources)["pooled"].tokens[0, 0])
+            np.save(file, self._runtime.read_features(self._extractor.sources)[POOLED].tokens[0, 0])
         return np.load(file)
 
     def __call__(self, pictures: Iterable[PhotoLike]) -> np.ndarray:

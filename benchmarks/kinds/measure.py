@@ -10,11 +10,11 @@ import argparse
 from pathlib import Path
 
 import capkit
-from capkit.config import KINDS
+from capkit.config import KINDS, Kind
 from capkit.data.dataset import read_dataset
 
 
-def report(model: capkit.LoadedModel, groups: dict[str, tuple[str, list[Path]]]) -> str:
+def report(model: capkit.LoadedModel, groups: dict[str, tuple[Kind, list[Path]]]) -> str:
     """Return a table and the mistakes. Each group has a title, the kind of its pictures, and their files."""
     table = ["| Pictures | Count | Named rightly | Taken for a photo |", "|---|---|---|---|"]
     mistakes = []
@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--precision")
     arguments = parser.parse_args()
 
-    groups: dict[str, tuple[str, list[Path]]] = {}
+    groups: dict[str, tuple[Kind, list[Path]]] = {}
     for kind in KINDS:
         files = sorted((arguments.folder / kind).glob("*"))
         if files:
