@@ -20,6 +20,8 @@ from capkit.loading import Request, open_runtime
 from capkit.media.images import PhotoLike, load_pixels, thumbnail
 from capkit.runtime.pipeline import Pipeline
 
+Drawer = Callable[[random.Random], Image.Image]
+
 _DRAWINGS_OF_EACH_KIND = 200
 _BLANKS = 80
 _PLAIN_PHOTOS = 400
@@ -75,7 +77,7 @@ def training_pictures(dataset: Dataset, kind: Kind) -> Iterator[PhotoLike]:
     def any_photo(rng: random.Random) -> Image.Image:
         return thumbnail(dataset.path(rng.choice(photos)), _PHOTO_SIDE)
 
-    drawers: dict[Kind, tuple[Callable[[random.Random], Image.Image], int]] = {
+    drawers: dict[Kind, tuple[Drawer, int]] = {
         "photo": (lambda rng: drawings.disguise_photo(rng, any_photo(rng)), _DISGUISED_PHOTOS),
         "chart": (draw_chart, _DRAWINGS_OF_EACH_KIND),
         "diagram": (drawings.draw_diagram, _DRAWINGS_OF_EACH_KIND),
@@ -95,7 +97,8 @@ def training_pictures(dataset: Dataset, kind: Kind) -> Iterator[PhotoLike]:
         for number in range(_HUNG_DRAWINGS):
             rng = random.Random(f"hung {number}")
             screenshot = partial(drawings.draw_screenshot, photo=any_photo(rng))
-            drawing = rng.choice([screenshot, screenshot, draw_chart, drawings.draw_page, drawings.draw_logo])(rng)
+            choices: list[Drawer] = [screenshot, screenshot, draw_chart, drawings.draw_page, drawings.draw_logo]
+            drawing = rng.choice(choices)(rng)
             yield drawings.hang_in_photo(rng, drawing, any_photo(rng))
         yield from map(dataset.path, choose_photos(dataset))
 
