@@ -169,12 +169,14 @@ def make_captions(result: SearchResult, vocabulary: Vocabulary, runtime: Runtime
         if not is_possible(scores[0]):
             outcomes.append(numerical_failure(runtime))
             continue
-        best, *others = [
-            _caption_of_beam(tokens[beam], word_log_probs[beam], score, vocabulary)
-            for beam, score in enumerate(scores)
-            if is_possible(score)
-        ]
-        outcomes.append(replace(best, alternatives=tuple(others)) if others else best)
+        best = _caption_of_beam(tokens[0], word_log_probs[0], scores[0], vocabulary)
+        if len(scores) > 1:
+            possible = [beam for beam in range(1, len(scores)) if is_possible(scores[beam])]
+            others = [
+                _caption_of_beam(tokens[beam], word_log_probs[beam], scores[beam], vocabulary) for beam in possible
+            ]
+            best = replace(best, alternatives=tuple(others))
+        outcomes.append(best)
     return outcomes
 
 

@@ -10,6 +10,7 @@ _CLITICS = frozenset({"'s", "'m", "'d", "'re", "'ve", "'ll", "n't"})
 _CLOSERS = frozenset(")]}%\u0964\u0965\u060c\u061b\u061f\u06d4")
 _ATTACHED = _OPENERS | _CLITICS | _CLOSERS
 _SPLIT_WORDS = frozenset({("gon", "na"), ("wan", "na"), ("got", "ta"), ("lem", "me"), ("gim", "me")})
+_MAY_JOIN = _ATTACHED | {first for first, _ in _SPLIT_WORDS}
 
 
 def _unescape(token: str) -> str:
@@ -48,6 +49,8 @@ def detokenize(tokens: Sequence[str]) -> str:
     loses stays lost: capitals, full stops, and which currency `$` or `#` stood for.
     """
     as_tokens = " ".join(tokens)
+    if _MAY_JOIN.isdisjoint(tokens) and _unescape(as_tokens) == as_tokens:  # as in nearly all captions
+        return as_tokens
     words = [_unescape(token) for token in tokens]
     for text in (_join(words), " ".join(words)):
         if text == as_tokens or tokenize(text) in (list(tokens), tokenize(as_tokens)):
