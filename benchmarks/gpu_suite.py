@@ -31,6 +31,7 @@ _SETUP_PARTS = ("wheels", "model")  # these run whatever `--only` says
 _TEST_SECONDS = 170
 _THREADS_SIDE_BY_SIDE = 2
 _SECONDS_TO_STOP = 3
+_OUR_KERNELS = "^[a-z_]+_kernel$"  # some of cuBLAS's have "_kernel" inside their names
 _LAST_LINES = 6
 _LINE_LENGTH = 200
 
@@ -63,28 +64,34 @@ def _python(arguments: str, *paths: Path) -> list[str]:
     return [sys.executable, *arguments.split(), *map(str, paths)]
 
 
-def _pytest(files: str, selection: str = "") -> list[str]:
-    return [*_python(f"-m pytest -v --tb=short --durations=5 -p no:cacheprovider {files}"), "-m", "", "-k", selection]
+def _pytest(files: str, selection: str = "", workers: int = 0) -> list[str]:
+    """Return a pytest command. The time goes into compiling kernels, which `workers` share out."""
+    options = f"-v --tb=short --durations=5 -p no:cacheprovider -n {workers}"
+    return [*_python(f"-m pytest {options} {files}"), "-m", "", "-k", selection]
 
 
 def checking_parts() -> list[Part]:
     """Return the parts that check results. They may share the GPU."""
     selections = {
-        "test-dlgm": _pytest("tests/kernels/test_dlgm.py tests/kernels/test_lcpm.py tests/gpu/test_plugins.py"),
+        "test-dlgm": _pytest("tests/kernels/test_dlgm.py tests/kernels/test_lcpm.py", workers=2),
+        "test-plugins": _pytest("tests/gpu/test_plugins.py"),
         "test-projection": _pytest("tests/kernels/test_projection.py tests/kernels/test_probe.py"),
-        "test-attention": _pytest("tests/kernels/test_attention.py tests/kernels/test_selection.py"),
+        "test-attention": _pytest("tests/kernels/test_attention.py"),
+        "test-selection": _pytest("tests/kernels/test_selection.py"),
+        "test-encoder": _pytest("tests/kernels/test_fused_encoder.py tests/kernels/test_merging.py"),
         "test-step": _pytest("tests/kernels/test_fused_step.py tests/kernels/test_fused_runtime.py"),
-        "test-fused": _pytest("tests/gpu/test_runtimes.py", "fused"),
+        "test-fused": _pytest("tests/gpu/test_runtimes.py", "fused", workers=5),
         "test-exports": _pytest("tests/gpu/test_runtimes.py", "not fused"),
         "test-training": _pytest("tests/gpu/test_training.py"),
     }
     parts = [Part(name, command, _TEST_SECONDS) for name, command in selections.items()]
-    for tool in ("memcheck", "racecheck"):
+    # On an H100, racecheck itself crashes in cuBLAS's products, so it gets the workloads that have none.
+    for tool, workloads in {"memcheck": "", "racecheck": "few or plugins"}.items():
         # torch's allocator would hide an overrun inside its own large blocks.
         sanitizer = f"env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool {tool} --error-exitcode 1"
-        tests = _pytest("tests/kernels", "float16 and not bfloat16 and not test_fused or beam_selection")
+        tests = _pytest("tests/gpu/test_workloads.py", workloads)
         # Libraries make CUDA calls that they expect to fail, which would otherwise count as errors.
-        command = [*sanitizer.split(), "--report-api-errors", "no", "--kernel-name", "kns=_kernel", *tests]
+        command = [*sanitizer.split(), "--report-api-errors", "no", "--kernel-name", f"regex={_OUR_KERNELS}", *tests]
         parts.append(Part(tool, command, _TEST_SECONDS, needs=("nvidia-smi", "compute-sanitizer")))
     parts.append(Part("rtx", _python("-m benchmarks.rtx_trial"), 60, needs=("nvidia-smi", "tensorrt_rtx")))
     return parts
@@ -105,6 +112,7 @@ def timed_parts(model: Path, on_gpu: bool) -> list[Part]:
         ("torch", _python(f"{paper_size} --runtime torch"), 60, ()),
         ("kernels", _python("-m benchmarks.kernels"), 40, gpu),
         ("training", _python(f"-m capkit bench train --json --preset {'lregt' if on_gpu else 'small'}"), 90, ()),
+        ("profile", _python("-m benchmarks.kernels --profile 1 256"), 40, gpu),
         ("onnx", _python(f"{paper_size} --runtime onnx"), 150, ("onnxruntime-gpu",) if on_gpu else ()),
         ("trt", _python(f"{paper_size} --runtime trt"), 240, (*gpu, "tensorrt|tensorrt_rtx")),
         ("folder", _python(f"-m benchmarks.command --folders {photos} --runs 1 --model", model), 120, ()),
@@ -260,7 +268,9 @@ def plan(options: argparse.Namespace, work: Path) -> list[list[Part]]:
         wheels = [wheel.resolve() for wheel in options.wheels.glob("*.whl")]
         install = _python("-m pip install --no-index --no-deps --target", work / "packages", *wheels)
         groups.append([Part("wheels", install, 60)])
-    untimed = [Part("model", _python("-m benchmarks.offline_model", work / "model"), _TEST_SECONDS), *checking_parts()]
+    [backbone] = json.loads((ROOT / "capkit" / "bundled" / "config.json").read_bytes())["extractor"]["parts"]
+    write_model = _python(f"-m benchmarks.offline_model --extractor {backbone['name']}", work / "model")
+    untimed = [Part("model", write_model, _TEST_SECONDS), *checking_parts()]
     if options.store:
         command = _python("-m benchmarks.stored_captions", options.store.resolve(), options.out.resolve())
         untimed.append(Part("captions", command, _TEST_SECONDS))

@@ -1,6 +1,6 @@
 """Compile every Triton kernel for an A100 (sm80) and an H100 (sm90), and report what it needs. No GPU is used.
 
-The kernels are those that the encoder, the step and the TensorRT plugins really launch, recorded on meta tensors.
+The kernels are those that the three stages and the TensorRT plugins really launch, recorded on meta tensors.
 The exit status is 0 only if nothing spills out of its registers, and everything fits in shared memory.
 """
 
@@ -33,14 +33,16 @@ from capkit.runtime.backends.fused_choice import implementations
 from capkit.runtime.stages import captioner_stages
 from capkit.utils.prefetch import usable_cores
 from capkit_export.plugins import ptx
+from capkit_kernels.encoder.attention import token_attention
 from capkit_kernels.launch import MULTIPROCESSORS, WARP_THREADS, Launch
+from capkit_kernels.merging.kernel import Groups, add_and_norm, add_merge_and_norm
 
 BEAM = 5
 PRESETS = {256: "small", 512: "lregt"}
 DECODERS: dict[str, dict[str, Any]] = {"gated": {}, "uncentred": {"centred": False}, "plain": {"decoder": "plain"}}
 PRECISIONS = ("fp16", "bf16", "fp32")
-PLUGIN_PRECISIONS = ("fp16", "bf16")
-# One batch of each class: every product in Triton; cuBLAS, with DLGM's small tiles; cuBLAS, with its large tiles.
+HALF_PRECISIONS = ("fp16", "bf16")
+# One batch of each class: norms joined to the products; plain products in Triton; cuBLAS.
 BATCHES = (1, 8, 64)
 BLOCK_SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}  # the most that one block may have, in bytes
 
@@ -112,8 +114,10 @@ def model_launches(width: int, precision: str, decoder: str, batch: int) -> tupl
     tokens = torch.empty(batch, grid.tokens, grid.width, device="meta")
     features = {"grid_tokens": tokens, "grid_mask": tokens[..., 0].bool()}
 
-    encoder, *_ = implementations(stages["encoder"]).values()
-    memory_and_state, launches, _ = record(encoder, features)
+    launches: list[Launch] = []
+    for encoder in implementations(stages["encoder"]).values():
+        memory_and_state, encoder_launches, _ = record(encoder, features)
+        launches += encoder_launches
     descriptions: list[str] = []
     for name, step in implementations(stages["step"]).items():
         if name == "torch" and descriptions:
@@ -122,6 +126,23 @@ def model_launches(width: int, precision: str, decoder: str, batch: int) -> tupl
         launches += step_launches
         descriptions.append(f"{name}: {len(step_launches)} Triton launches and {torch_calls} torch calls")
     return launches, descriptions[0]
+
+
+def tower_launches(precision: str) -> list[Launch]:
+    """Return the launches of one layer of the fused `siglip2` tower."""
+    with torch.device("meta"):
+        tokens = torch.empty(1, 196, 768, dtype=DTYPES[precision])
+        norm = torch.nn.LayerNorm(768, dtype=tokens.dtype)
+        projected = tokens.new_empty(196, 3 * 768 + 64)
+        groups = Groups(torch.empty(1, 196), tokens.new_empty(1, 196), torch.arange(196)[None])
+
+    def layer(_: object) -> None:
+        token_attention(projected, groups.log_sizes, 12, out=tokens[0])
+        add_merge_and_norm(tokens, tokens, norm, projected[:, -64:], groups, 16)
+        add_and_norm(tokens, tokens, norm)
+
+    _, launches, _ = record(layer, {})
+    return launches
 
 
 def plugin_launches(width: int, precision: str, decoder: str, batch: int) -> list[Launch]:
@@ -142,7 +163,10 @@ def collect_jobs(options: argparse.Namespace) -> Iterator[Job]:
         case = f"{width} {precision} {decoder} batch {batch}"
         launches, step_description = model_launches(width, precision, decoder, batch)
         print(f"{case}: {step_description}")
-        plugins = plugin_launches(width, precision, decoder, batch) if precision in PLUGIN_PRECISIONS else []
+        plugins = []
+        if precision in HALF_PRECISIONS:
+            launches += tower_launches(precision)
+            plugins = plugin_launches(width, precision, decoder, batch)
         for capability in options.sm:
             yield from (Job(case, launch, capability) for launch in launches)
             if batch == options.batch[0]:  # one binary serves every batch

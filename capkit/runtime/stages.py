@@ -42,8 +42,18 @@ def _find_layers(tensors: Tensors, prefix: str, count: int) -> tuple[Layers, Lay
     return keys, values
 
 
+def name_memory(memory: Memory) -> dict[str, Tensor]:
+    """Return the decoder's memory under its buffers' names."""
+    return {"memory_bias": memory.bias} | _name_layers(MEMORY, memory.keys, memory.values)
+
+
+def name_cache(keys: Layers, values: Layers) -> dict[str, Tensor]:
+    """Return the decoder's cache under its buffers' names."""
+    return _name_layers(CACHE, keys, values)
+
+
 def _name_state(state: State) -> dict[str, Tensor]:
-    return state.beams._asdict() | _name_layers(CACHE, state.keys, state.values)
+    return state.beams._asdict() | name_cache(state.keys, state.values)
 
 
 def _step_outputs(next_state: Tensors, logits: Tensor) -> dict[str, Tensor]:
@@ -91,9 +101,8 @@ class EncoderStage(nn.Module):
         sources = model.config.sources
         features = unflatten([tensors[name] for name in flat_names(sources)], sources)
         memory = model.encode(features)
-        named_memory = {"memory_bias": memory.bias} | _name_layers(MEMORY, memory.keys, memory.values)
         controls = self.step.select.neutral_controls(memory.bias.shape[0])
-        return named_memory | name_controls(controls) | _name_state(self.step.start(memory))
+        return name_memory(memory) | name_controls(controls) | _name_state(self.step.start(memory))
 
 
 class StepStage(nn.Module):

@@ -4,6 +4,8 @@
     lcpm/         the Local Correlation Perception Module of the encoder (equation 2)
     attention/    the beams' self-attention and cross-attention, with their output projections
     projection/   matrix products, with the embedding, residual and norm before them folded in
+    encoder/      the encoder's norms and attention, and the decoder's memory
+    merging/      token merging in the vision tower, with the residuals and norms around it
     selection/    logits, log-softmax, top-k and the beam update
 
 Equation numbers are those of He and Jiang (2025). `lowering.py` and each `reference.py` work without Triton.

@@ -14,6 +14,7 @@ from triton.runtime.jit import create_function_from_signature
 # Grids are planned for an A100. The number is fixed, so that a kernel compiled without a GPU is the one that runs.
 MULTIPROCESSORS = 108
 WARP_THREADS = 32
+MOST_REGISTERS = 255  # that a thread can have
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Launch:
 
     kernel: Any
     grid: tuple[int, ...]
-    arguments: tuple[Any, ...]  # tensors, named tuples of tensors, and integers, in the kernel's order
+    arguments: tuple[Any, ...]  # tensors, integers, tuples of those, and None, in the kernel's order
     constants: dict[str, Any]  # its `tl.constexpr` parameters, but for `chained`
     warps: int = 4
     stages: int = 3  # how deeply Triton pipelines the loads of a loop
@@ -31,10 +32,8 @@ class Launch:
     def tensors(self) -> Iterator[Tensor]:
         """Yield every tensor that the kernel is given."""
         for argument in self.arguments:
-            if isinstance(argument, tuple):
-                yield from argument
-            elif isinstance(argument, Tensor):
-                yield argument
+            members = argument if isinstance(argument, tuple) else (argument,)
+            yield from (member for member in members if isinstance(member, Tensor))
 
     def __call__(self) -> None:
         """Launch the kernel on the current stream, or run it in Triton's interpreter."""

@@ -29,6 +29,14 @@ def test_other_weights_are_noticed(model, reference):
         check_runtime(eager(nudged, 3), reference, None, model.config, [1])
 
 
+def test_wrong_scores_from_right_logits_are_named(model, reference):
+    runtime = eager(model, 3)
+    read = runtime.read
+    runtime.read = lambda *names: [array + (name == "scores") for name, array in zip(names, read(*names), strict=True)]
+    with pytest.raises(DisagreementError, match="beam scores differ by 1"):
+        check_runtime(runtime, reference, None, model.config, [1])
+
+
 def test_mixed_up_rows_are_noticed(model, reference):
     runtime = eager(model, 3)
     read = runtime.read

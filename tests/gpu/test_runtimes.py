@@ -6,8 +6,8 @@ import pytest
 
 import capkit
 from capkit.bench.workload import preset_model
-from capkit.config import BUNDLED_MODEL
-from capkit.deploy.verify import check_runtime, record_captioner
+from capkit.config import BUNDLED_MODEL, ExtractorSpec, Preprocessing, VisionSettings
+from capkit.deploy.verify import check_runtime, record_captioner, record_extractor
 from capkit.runtime.manifest import Export
 from capkit.utils.system import versions
 from capkit_export.tensorrt_api import installed_libraries
@@ -28,14 +28,34 @@ RUNTIMES = [
 @pytest.mark.parametrize(("preset", "precision"), [("lregt", "fp16"), ("small", "bf16"), ("small", "fp32")])
 def test_the_fused_step_agrees_with_torch_whether_or_not_it_is_the_fastest(preset, precision):
     from capkit.runtime.backends.fused import FusedRuntime
+    from capkit.runtime.backends.fused_choice import most_fused
     from capkit.runtime.stages import StageModules
-    from tests.kernels.cases import most_fused
 
     plain = capkit.load(preset_model(preset), "torch")
     fused = FusedRuntime(StageModules(plain.pipeline, precision, "cuda:0"), "cuda:0", precision, 64, most_fused)
     reference = record_captioner(plain.runtime, plain.config)
     agreement = check_runtime(fused, reference, None, plain.config, [1, 2, 4, 8, 64])
     assert check_runtime(fused, reference, None, plain.config, [1, 2, 4, 8, 64]) == agreement
+
+
+def test_the_fused_tower_agrees_with_torch():
+    import torch
+
+    from benchmarks.random_tower import random_tower
+    from capkit.runtime.backends.eager import TorchRuntime
+    from capkit.runtime.backends.fused import FusedRuntime
+    from capkit.runtime.backends.fused_choice import most_fused
+    from capkit.runtime.stages import ExtractorStage
+
+    extractor = random_tower(layers=5)
+    stage = ExtractorStage(extractor, extractor.sources)
+    spec = ExtractorSpec((), Preprocessing(extractor.size, "bicubic"), extractor.sources, VisionSettings())
+    reference = record_extractor(TorchRuntime(lambda _: stage, "cpu", "fp32", 3), spec)
+    stage.to("cuda:0", torch.float16)
+    assert most_fused("extractor", stage) is not stage
+    fused = FusedRuntime(lambda _: stage, "cuda:0", "fp16", 8, most_fused)
+    agreement = check_runtime(fused, reference, spec, None, [1, 8])
+    assert check_runtime(fused, reference, spec, None, [1, 8]) == agreement
 
 
 @pytest.mark.parametrize("size", ["bundled", "lregt"])

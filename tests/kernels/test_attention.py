@@ -7,10 +7,17 @@ from tests.kernels.cases import DEVICE, assert_near, each_dtype, in_double, on_g
 BATCH = 3
 
 
-# The last case that needs no GPU has enough rows to leave the output projection to cuBLAS.
+# The last case that needs no GPU has enough rows to take the kernel for many rows.
 @pytest.mark.parametrize(
     ("beam", "max_length", "heads", "head_width"),
-    [(1, 3, 2, 16), (7, 21, 2, 16), (11, 4, 2, 64), on_gpu(5, 20, 8, 64), on_gpu(5, 20, 4, 128)],
+    [
+        (1, 3, 2, 16),
+        (7, 21, 2, 16),
+        (11, 11, 3, 16),
+        on_gpu(11, 20, 8, 64),
+        on_gpu(5, 20, 8, 64),
+        on_gpu(5, 20, 4, 128),
+    ],
 )
 @each_dtype
 def test_self_attention_equals_its_reference(dtype, tolerance, beam, max_length, heads, head_width):

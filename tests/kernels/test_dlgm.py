@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from capkit_kernels.dlgm import kernel, reference
-from capkit_kernels.dlgm.step import dlgm_and_project
+from capkit_kernels.dlgm.step import arrange_weights, dlgm_and_project
 from capkit_kernels.projection.reference import prepare, row_scale
 from capkit_kernels.projection.rows import Normed, fits_on_chip
 from tests.kernels.cases import assert_near, dlgm_inputs, each_dtype, in_double, on_gpu, random_tensors
@@ -39,7 +39,8 @@ def test_the_plugin_kernel_equals_the_reference(rows, centred):
 
 
 @pytest.mark.parametrize(
-    ("rows", "width", "levels"), [(3, 24, 1), (11, 40, 2), (35, 24, 2), on_gpu(5, 256, 2), on_gpu(20, 512, 2)]
+    ("rows", "width", "levels"),
+    [(3, 24, 1), (11, 40, 2), (35, 24, 2), on_gpu(5, 256, 2), on_gpu(20, 512, 2), on_gpu(131, 512, 2)],
 )
 @each_dtype
 @each_form
@@ -53,10 +54,13 @@ def test_dlgm_joined_to_its_neighbours_equals_the_references(dtype, tolerance, r
     attended = Normed(query, random(3, 2, rows, width), random(3, width), random(3, width), random(3, width))
     weight = random(37, width, scale=width**-0.5)
     bias = random(37)
-    joined, hidden = dlgm_and_project(attended, gate_weight, gate_bias, levels, centred, weight, bias)
+    weights, share_weight = arrange_weights(gate_weight, centred, weight, bias)
+    share = torch.nn.functional.linear(query, share_weight, gate_bias.flatten())
+    joined = dlgm_and_project(attended, share, weights, levels, centred)
 
     streams = prepare(Normed(*in_double(*attended)))
     expected = reference.dlgm(streams, *in_double(query, gate_weight, gate_bias), levels, centred)
     scale = row_scale(expected)
-    assert_near(joined / scale, expected / scale, 4 * tolerance)
-    assert_near(hidden, torch.relu(expected @ weight.double().T + bias) / scale, 4 * tolerance)
+    torch.testing.assert_close(joined.scales.double(), scale[:, 0], rtol=4 * tolerance, atol=0)
+    assert_near(joined.scaled, expected / scale, 4 * tolerance)
+    assert_near(joined.hidden, torch.relu(expected @ weight.double().T + bias) / scale, 4 * tolerance)

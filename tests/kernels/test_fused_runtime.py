@@ -20,7 +20,7 @@ from tests.kernels.cases import DEVICE, fused_runtime
 from tests.support import SOURCES, eager, tiny_model
 
 SMALL = {"max_length": 3, "encoder_layers": 1, "decoder_layers": 1}
-# The encoder's implementations are the LCPM kernels and torch. The step's are fused, the DLGM kernel, and torch.
+# In float32 the encoder's choices are the LCPM kernels and torch. The step's are fused, the DLGM kernel, and torch.
 TORCH_IS_FASTER = [2, 1, 3, 2, 1]
 
 
@@ -44,7 +44,7 @@ def run_one_step(times, gpu="A100", batch=1, precision="fp32", **switches):
     ("times", "expected"),
     [
         (TORCH_IS_FASTER, set()),
-        ([1, 2, 3, 2, 1], {"partial_product_kernel", "project_kernel"}),
+        ([1, 2, 3, 2, 1], {"product_kernel", "project_kernel"}),
         ([2, 1, 3, 1, 2], {"dlgm_kernel"}),
         ([2, 1, OutOfResources(2, 1, "shared memory"), 1, 2], {"dlgm_kernel"}),
     ],
@@ -65,7 +65,8 @@ def test_the_fused_step_is_used_where_it_is_fastest():
 )
 def test_another_gpu_shape_or_precision_is_timed_anew(change):
     run_one_step(TORCH_IS_FASTER)
-    assert run_one_step(TORCH_IS_FASTER, **change) == (set(), 5)
+    times = [3, *TORCH_IS_FASTER] if "precision" in change else TORCH_IS_FASTER  # halves have the fused encoder too
+    assert run_one_step(times, **change) == (set(), len(times))
 
 
 @pytest.mark.parametrize("part", ["_code_key", "versions"])
@@ -156,7 +157,7 @@ def test_reading_several_buffers_waits_once_and_gives_copies(echo):
     np.testing.assert_array_equal(arrays, [pixels(1), pixels(2)])
 
 
-@pytest.mark.parametrize("implementation", ["the fused step", "the DLGM kernel"])
+@pytest.mark.parametrize("implementation", ["the fused step", "torch with the DLGM kernel"])
 def test_a_centred_model_gets_torchs_logits_from_each_implementation(implementation):
     def choose(stage, module, bucket=None):
         return fused_choice.implementations(module)[implementation if stage == "step" else "torch"]

@@ -9,12 +9,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from capkit.deploy.verify import check_runtime, record_captioner
 from capkit.features import random_features
+from capkit.runtime.backends.fused_choice import most_fused
 from capkit.runtime.backends.fused_step import FusedStep
 from capkit.runtime.generate import DecodingOptions
 from capkit.runtime.interface import BEAM_STATE
 from capkit_kernels.launch import Launch
 from tests.decoding.test_controls import assert_same_captions, steer
-from tests.kernels.cases import fused_runtime, most_fused
+from tests.kernels.cases import fused_runtime
 from tests.support import SOURCES, eager, search, tiny_model
 
 SMALL = {"max_length": 3, "encoder_layers": 1, "decoder_layers": 1}

@@ -14,16 +14,18 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder
 
 import capkit_kernels
-from capkit.features import random_features
-from capkit_kernels.dlgm.kernel import dlgm, plan_dlgm_plugin
 from capkit_kernels.launch import Launch
-from capkit_kernels.lcpm.kernel import plan_lcpm_plugin
-from tests.kernels.cases import dlgm_inputs, fused_runtime, lcpm_inputs
-from tests.support import SOURCES
+from tests.kernels.cases import WORKLOADS
 
 pytestmark = pytest.mark.skipif(
     os.environ["TRITON_INTERPRET"] != "1", reason="on a GPU, benchmarks.gpu_suite runs compute-sanitizer instead"
 )
+
+
+def span_of(tensor):
+    """Return the addresses from a tensor's first entry to just past its last. A view's rows may lie apart."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
 class Watcher:
@@ -34,7 +36,7 @@ class Watcher:
         self._launch = Launch.__call__
 
     def run(self, launch):
-        self._spans = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in launch.tensors()]
+        self._spans = [span_of(tensor) for tensor in launch.tensors()]
         self._overruns = 0
         reads = defaultdict(set)
         writes = defaultdict(set)
@@ -65,7 +67,7 @@ class Watcher:
         for start, end in self._spans:
             inside |= (start <= pointers.data) & (pointers.data < end)
         self._overruns += np.count_nonzero(mask.data & ~inside)
-        safe = mask.data & inside
+        safe = mask.data.astype(bool) & inside  # a mask made from a scalar holds integers
         addresses.update(pointers.data[safe].tolist())
         return type(mask)(safe, mask.dtype)
 
@@ -77,22 +79,23 @@ def all_kernels():
     return names - {"probe_kernel"}
 
 
+@pytest.fixture
+def poisoned_memory():
+    """In its deterministic mode, torch fills each new, empty tensor with NaN or the largest integer."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 @pytest.mark.slow
-def test_no_kernel_overruns_or_races():
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@torch.no_grad()
+def test_no_kernel_overruns_races_or_uses_what_nothing_wrote(poisoned_memory):
+    assert torch.empty(1).isnan()
     watcher = Watcher()
-    # No size is a multiple of its tile, and one photo writes the last slot of the cache.
-    sizes = {"width": 48, "heads": 3, "feed_forward": 40, "max_length": 2, "encoder_layers": 1, "decoder_layers": 1}
     with mock.patch.object(Launch, "__call__", lambda launch: watcher.run(launch)):
-        for batch, beam in ((2, 5), (3, 11)):  # few rows, and many
-            runtime = fused_runtime("fp16", batch, beam=beam, **sizes)
-            runtime.give_features(random_features(SOURCES, batch, padded=True), SOURCES)
-            runtime.encode()
-            runtime.run("step", {"position": np.arange(batch) % 2})
-        dlgm(*dlgm_inputs(70, 40, torch.float16), 2, True)
-        for rows in (5, 70):
-            plan_dlgm_plugin(*dlgm_inputs(rows, 40, torch.float16), torch.empty(rows, 40), 2, True)()
-        for rows in (5, 259):
-            plan_lcpm_plugin(*lcpm_inputs(rows, 72, torch.float16), out=torch.empty(rows, 72).half())()
+        for name, workload in WORKLOADS.items():
+            assert all(result.isfinite().all() for result in workload()), name
     assert watcher.kernels_seen == all_kernels()
 
 

@@ -8,7 +8,7 @@ from capkit_kernels.projection.reference import prepare
 from capkit_kernels.projection.rows import Normed
 from capkit_kernels.selection import logits as logits_module
 from capkit_kernels.selection.kernel import BeamState, select
-from capkit_kernels.selection.logits import choose_tile_width, compute_logits, summarize
+from capkit_kernels.selection.logits import compute_logits, summarize
 from capkit_kernels.selection.rules import Rules
 from tests.kernels.cases import DEVICE, assert_near, each_dtype, in_double, on_gpu, random_tensors
 
@@ -76,11 +76,11 @@ def test_a_steered_search_equals_beam_selection(vocab_size, beam):
     assert state.tokens[1, 0, 0] == UNKNOWN
 
 
-@pytest.mark.parametrize(("vocab_size", "width", "batch"), [(130, 24, 3), (40, 24, 11), on_gpu(10_201, 256, 1)])
+@pytest.mark.parametrize(("vocab_size", "width", "batch"), [(300, 24, 3), (40, 24, 11), on_gpu(10_201, 256, 1)])
 @each_dtype
 def test_logits_equal_the_product_and_lead_to_the_same_beams(monkeypatch, dtype, tolerance, vocab_size, width, batch):
-    if DEVICE == "cpu":  # tiles of 48 words: several chunks, and no power of two, as for the paper's vocabulary
-        monkeypatch.setattr(logits_module, "MULTIPROCESSORS", 3)
+    if vocab_size < 1000:  # tiles of several chunks, as for a very large vocabulary
+        monkeypatch.setattr(logits_module, "_MOST_TILES", 2)
     random = random_tensors(dtype)
     selection, rules, beams, state = start(vocab_size, 3, batch)
     controls = steer(rules)
@@ -91,9 +91,10 @@ def test_logits_equal_the_product_and_lead_to_the_same_beams(monkeypatch, dtype,
     source = Normed(random(rows, width), random(1, 2, rows, width), random(width), random(width), random(width))
     weight = random(vocab_size, width, scale=width**-0.5)
     logits = compute_logits(source, weight, rules, state.position, END)
-    assert_near(logits.values, prepare(Normed(*in_double(*source)))[0] @ weight.double().T, 2 * tolerance)
+    values = logits.values[:, :vocab_size]
+    assert_near(values, prepare(Normed(*in_double(*source)))[0] @ weight.double().T, 2 * tolerance)
     select(logits, rules, state, PAD, END)
-    expected = selection(logits.values.float().view(batch, 3, vocab_size), beams, controls)
+    expected = selection(values.float().reshape(batch, 3, vocab_size), beams, controls)
     possible = expected.scores > IMPOSSIBLE / 2
     torch.testing.assert_close(state.scores[possible], expected.scores[possible])
     assert dtype != torch.float32 or torch.equal(state.last[possible], expected.last[possible])  # halves have ties
@@ -108,6 +109,9 @@ def test_logits_that_are_not_numbers_give_no_caption_and_valid_indices():
     assert ((state.last >= 0) & (state.last < 40)).all()
 
 
-@pytest.mark.parametrize("vocab_size", [2772, 10_201, 27_648])
-def test_the_logits_take_one_wave_on_an_a100(vocab_size):
-    assert 80 <= vocab_size / choose_tile_width(vocab_size) <= 108
+def test_of_equal_words_in_one_beam_the_first_are_kept():
+    _, rules, _, state = start(300, 3, batch=1)
+    logits = torch.zeros(3, 300, device=DEVICE)
+    logits[:, [7, 140, 141, 290]] = 5
+    select(summarize(logits, rules, state.position, END), rules, state, PAD, END)
+    assert state.last.tolist() == [[7, 140, 141]]

@@ -13,9 +13,11 @@ from triton.runtime.errors import OutOfResources
 
 import capkit_kernels
 from capkit.runtime.backends.fused_buffers import Bucket, StageFunction
+from capkit.runtime.backends.fused_encoder import FusedEncoder, can_fuse_encoder
 from capkit.runtime.backends.fused_step import FusedStep, can_fuse
+from capkit.runtime.backends.fused_tower import fuse_extractor
 from capkit.runtime.interface import Stage
-from capkit.runtime.stages import EncoderStage, StepStage, Tensors
+from capkit.runtime.stages import EncoderStage, ExtractorStage, StepStage, Tensors
 from capkit.utils.cache import has_marker, key_of, write_marker
 from capkit.utils.files import file_digest
 from capkit.utils.system import versions
@@ -26,22 +28,33 @@ log = logging.getLogger(__name__)
 Timer = Callable[[Stage, StageFunction, Bucket], float]
 
 _TIMED_RUNS = 7
+_TIMED_PACKAGES = ("models", "extractors", "decoding", "runtime")
 
 
 def implementations(module: nn.Module) -> dict[str, StageFunction]:
     """Return the ways to run a stage, by name. The most fused is first, and plain torch last."""
+    if isinstance(module, ExtractorStage):
+        fused = fuse_extractor(module)
+        return {"the fused tower": fused, "torch": module} if fused else {"torch": module}
     if not isinstance(module, EncoderStage | StepStage):
         return {"torch": module}
     architecture = module.step.model.config.architecture
     found: dict[str, StageFunction] = {}
+    if isinstance(module, EncoderStage) and can_fuse_encoder(module.step):
+        found["the fused encoder"] = FusedEncoder(module.step)
     if isinstance(module, EncoderStage) and architecture.has_lcpm:
-        found["the LCPM kernels"] = partial(_run_lowered, module, triton_lowering())
+        found["torch with the LCPM kernels"] = partial(_run_lowered, module, triton_lowering())
     if isinstance(module, StepStage) and can_fuse(module.step):
         found["the fused step"] = FusedStep(module.step)
     if isinstance(module, StepStage) and architecture.has_dlgm:
-        found["the DLGM kernel"] = partial(_run_lowered, module, triton_lowering())
+        found["torch with the DLGM kernel"] = partial(_run_lowered, module, triton_lowering())
     found["torch"] = partial(_run_lowered, module, REFERENCE)
     return found
+
+
+def most_fused(stage: Stage, module: nn.Module, bucket: Bucket | None = None) -> StageFunction:
+    """Choose without timing, for tests and profiles."""
+    return next(iter(implementations(module).values()))
 
 
 def _run_lowered(module: EncoderStage | StepStage, lowering: Lowering, tensors: Tensors) -> dict[str, Tensor]:
@@ -51,7 +64,7 @@ def _run_lowered(module: EncoderStage | StepStage, lowering: Lowering, tensors: 
 
 
 def time_in_cuda_graph(stage: Stage, function: StageFunction, bucket: Bucket) -> float:
-    """Return the median milliseconds of the encoder, or of all of a search's steps, on copies of the tensors."""
+    """Return the median milliseconds of a stage, or of all of a search's steps, on copies of the tensors."""
     trial = Bucket(bucket.rows, bucket.device)
     trial.tensors = {name: tensor.clone() for name, tensor in bucket.tensors.items()}
     replay = trial.capture(stage, function)
@@ -77,7 +90,7 @@ def time_in_cuda_graph(stage: Stage, function: StageFunction, bucket: Bucket) ->
 def _code_key() -> str:
     """Return a key of the source of every implementation."""
     package = Path(__file__).parents[2]
-    folders = [Path(capkit_kernels.__path__[0]), package / "models", package / "decoding", package / "runtime"]
+    folders = [Path(capkit_kernels.__path__[0]), *(package / name for name in _TIMED_PACKAGES)]
     return key_of([file_digest(file) for folder in folders for file in sorted(folder.rglob("*.py"))])
 
 
@@ -103,7 +116,7 @@ class KernelChooser:
         times = {name: self._time(stage, function, bucket) for name, function in candidates.items()}
         fastest = min(times, key=times.__getitem__)
         report = ", ".join(f"{name} {milliseconds:.3g} ms" for name, milliseconds in times.items())
-        log.info("Using %s (%s).", fastest, report)
+        log.info("Using %s (%s%s).", fastest, "a whole search's steps: " if stage == "step" else "", report)
         write_marker(key_of(case, fastest))
         return candidates[fastest]
 
@@ -115,9 +128,9 @@ class KernelChooser:
 
     def _key(self, stage: Stage, module: nn.Module, batch: int) -> str:
         """Return a key of all that decides the times. Weights do not, so models of one shape share a choice."""
-        assert isinstance(module, EncoderStage | StepStage)
-        model = module.step.model
-        config = model.config
-        shapes = (config.architecture, config.sources, len(config.vocabulary), module.step.beam, batch)
-        precision = str(model.output_weight.dtype)
-        return key_of("kernel choice", self._gpu, stage, shapes, precision, _code_key(), versions())
+        shapes: object = [tuple(parameter.shape) for parameter in module.parameters()]
+        if isinstance(module, EncoderStage | StepStage):
+            config = module.step.model.config
+            shapes = (config.architecture, config.sources, len(config.vocabulary), module.step.beam)
+        precision = str(next(module.parameters()).dtype)
+        return key_of("kernel choice", self._gpu, stage, shapes, batch, precision, _code_key(), versions())

@@ -2,6 +2,7 @@
 
 For a few rows a gated layer takes seven launches, a plain one six, and the choice of words two. No launch is spent
 on a residual or a norm: each is described, as `Rows`, and computed by the next product on its way in.
+Some weights are rearranged once, when the step is made.
 """
 
 import torch
@@ -12,8 +13,9 @@ from capkit.models.decoder import DecoderLayer
 from capkit.runtime.stages import Tensors, find_controls, memory_and_state
 from capkit.text.vocabulary import END, PAD
 from capkit_kernels.attention.kernel import HEAD_WIDTHS, cross_attention, self_attention
-from capkit_kernels.dlgm.step import dlgm_and_project
-from capkit_kernels.projection.kernel import branch_product, project
+from capkit_kernels.dlgm.step import arrange_weights, dlgm_and_project
+from capkit_kernels.projection.kernel import project
+from capkit_kernels.projection.product import branch_product
 from capkit_kernels.projection.rows import Embedded, Normed, Rescaled, Rows, fits_on_chip
 from capkit_kernels.selection.kernel import WIDEST_BEAM, BeamState, select
 from capkit_kernels.selection.logits import compute_logits
@@ -33,34 +35,47 @@ def can_fuse(step: BeamStep) -> bool:
     )
 
 
-def _self_attention(layer: DecoderLayer, source: Rows, keys: Tensor, values: Tensor, beams: BeamState) -> Normed:
-    """l = LN(y + MaskedMHA(y)) (equation 12)."""
-    module = layer.self_attention
-    y, projected = project(source, module.query_key_value.weight, module.query_key_value.bias)
-    branch = self_attention(projected, keys, values, beams.ancestors, beams.position, module.out.weight)
-    return Normed(y, branch, module.out.bias, module.norm.weight, module.norm.bias)
+class _Layer:
+    """Stands in for `DecoderLayer`."""
 
+    def __init__(self, layer: DecoderLayer) -> None:
+        self.layer = layer
+        query = layer.cross_attention.query
+        self.query_weight: Tensor = query.weight
+        self.query_bias: Tensor = query.bias
+        if layer.dlgm is not None:
+            gates = layer.dlgm.gates
+            up = layer.block.up
+            self.dlgm_weights, share_weight = arrange_weights(gates.weight, layer.dlgm.centred, up.weight, up.bias)
+            self.query_weight = torch.cat([query.weight, share_weight])
+            self.query_bias = torch.cat([query.bias, gates.bias.flatten()])
 
-def _cross_attention(layer: DecoderLayer, source: Rows, keys: Tensor, values: Tensor, bias: Tensor) -> Normed:
-    """v_s = LN(l + MHA_s(l, stream_s, stream_s)) (equation 13)."""
-    module = layer.cross_attention
-    query, projected = project(source, module.query.weight, module.query.bias)
-    branch = cross_attention(projected, keys, values, bias, module.out.weight)
-    return Normed(query, branch, module.out.bias, module.norm.weight, module.norm.bias)
+    def self_attention(self, source: Rows, keys: Tensor, values: Tensor, beams: BeamState) -> Normed:
+        """l = LN(y + MaskedMHA(y)) (equation 12)."""
+        module = self.layer.self_attention
+        y, projected = project(source, module.query_key_value.weight, module.query_key_value.bias)
+        branch = self_attention(projected, keys, values, beams.ancestors, beams.position, module.out.weight)
+        return Normed(y, branch, module.out.bias, module.norm.weight, module.norm.bias)
 
+    def cross_attention(self, source: Rows, keys: Tensor, values: Tensor, bias: Tensor) -> tuple[Normed, Tensor]:
+        """v_s = LN(l + MHA_s(l, stream_s, stream_s)) (equation 13), and l's share of DLGM's products."""
+        module = self.layer.cross_attention
+        query, projected = project(source, self.query_weight, self.query_bias)
+        queries, share = projected.tensor_split([module.query.out_features], dim=1)
+        branch = cross_attention(queries, keys, values, bias, module.out.weight)
+        return Normed(query, branch, module.out.bias, module.norm.weight, module.norm.bias), share
 
-def _feed_forward(layer: DecoderLayer, attended: Normed) -> Normed | Rescaled:
-    """LN(x + FFN(x)), where x is DLGM's result (equations 14 and 15), or in a plain layer the one attended stream."""
-    up = layer.block.up
-    down = layer.block.down
-    norm = layer.block.norm
-    if layer.dlgm is None:
-        x, hidden = project(attended, up.weight, up.bias, relu=True)
-        return Normed(x, branch_product(hidden, down.weight), down.bias, norm.weight, norm.bias)
-    dlgm = layer.dlgm
-    gates = dlgm.gates
-    x, hidden = dlgm_and_project(attended, gates.weight, gates.bias, dlgm.levels, dlgm.centred, up.weight, up.bias)
-    return Rescaled(x, branch_product(hidden, down.weight), down.bias, norm.weight, norm.bias)
+    def feed_forward(self, attended: Normed, share: Tensor) -> Normed | Rescaled:
+        """LN(x + FFN(x)), where x is DLGM's result (equations 14 and 15), or in a plain layer the one stream."""
+        block = self.layer.block
+        down_weight = block.down.weight[None]
+        norm = (block.down.bias, block.norm.weight, block.norm.bias)
+        dlgm = self.layer.dlgm
+        if dlgm is None:
+            x, hidden = project(attended, block.up.weight, block.up.bias, relu=True)
+            return Normed(x, branch_product(hidden[None], down_weight), *norm)
+        joined = dlgm_and_project(attended, share, self.dlgm_weights, dlgm.levels, dlgm.centred)
+        return Rescaled(joined.scales, joined.scaled, branch_product(joined.hidden[None], down_weight), *norm)
 
 
 class FusedStep(nn.Module):
@@ -72,6 +87,7 @@ class FusedStep(nn.Module):
         weight = step.model.output_weight
         spare_rows = -len(weight) % _ALIGNED_VOCAB_SIZE
         self.output_weight = torch.nn.functional.pad(weight, (0, 0, 0, spare_rows))
+        self.layers = [_Layer(layer) for layer in step.model.decoder_layers]
 
     def forward(self, tensors: Tensors) -> dict[str, Tensor]:
         model = self.step.model
@@ -80,10 +96,10 @@ class FusedStep(nn.Module):
         rules = Rules(self.step.select.bans, self.step.select.ban_at, beams.last, *find_controls(tensors))
 
         rows: Rows = Embedded(model.embedding.weight, model.positions, beams.last, beams.position)
-        for index, layer in enumerate(model.decoder_layers):
-            rows = _self_attention(layer, rows, state.keys[index], state.values[index], beams)
-            rows = _cross_attention(layer, rows, memory.keys[index], memory.values[index], memory.bias)
-            rows = _feed_forward(layer, rows)
+        for index, layer in enumerate(self.layers):
+            rows = layer.self_attention(rows, state.keys[index], state.values[index], beams)
+            attended, share = layer.cross_attention(rows, memory.keys[index], memory.values[index], memory.bias)
+            rows = layer.feed_forward(attended, share)
         logits = compute_logits(rows, self.output_weight, rules, beams.position, END)
         select(logits, rules, beams, PAD, END)
 

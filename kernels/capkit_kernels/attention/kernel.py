@@ -2,7 +2,8 @@
 
 For a few rows, the output projection is joined to it: the block multiplies its head's result by that head's columns
 of the weight, which gives one partial sum for each head. Several blocks then repeat one head's attention, on
-multiprocessors that would be idle, and share the outputs. For many rows, cuBLAS does the projection.
+multiprocessors that would be idle, and share the outputs. For more rows, the projection is a launch of its own, and
+self-attention is that of `ancestors.py`.
 """
 
 from typing import Any
@@ -11,16 +12,34 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from capkit_kernels.launch import MULTIPROCESSORS, Launch
-from capkit_kernels.projection.reference import branch_product
+from capkit_kernels.attention.ancestors import attend_to_ancestors
+from capkit_kernels.launch import MOST_REGISTERS, MULTIPROCESSORS, Launch
+from capkit_kernels.projection.product import branch_product
 from capkit_kernels.projection.rows import FEW_ROWS
-from capkit_kernels.tiles import await_inputs, block_indices, load_tile, multiply, padded, store_tile
+from capkit_kernels.tiles import (
+    arrived,
+    await_inputs,
+    block_indices,
+    exp,
+    load_earlier,
+    load_tile,
+    load_weight,
+    multiply,
+    padded,
+    store_tile,
+)
 
 HEAD_WIDTHS = (16, 32, 64, 128)
+# How many keys a block takes at once, and its warps.
+_FEW_ROWS_BLOCK = (128, 4)
+_MANY_ROWS_BLOCK = (64, 1)
+_FLOAT32_BLOCK = (16, 4)
+_KEY_CHANNELS = 128 * 64  # wider heads get fewer keys at once
+_OUT_WEIGHT_BYTES = 32 * 1024  # the most of the output projection that one block holds
 
 
 @triton.jit
-def _absorb(
+def absorb(
     scores: tl.tensor, values: tl.tensor, peak: tl.tensor, mass: tl.tensor, total: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Add a tile of keys to a running softmax.
@@ -28,8 +47,8 @@ def _absorb(
     So far, `peak` is the largest score, `mass` the sum of exp(score - peak), and `total` the values weighted by those.
     """
     new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights = tl.exp(scores - new_peak[:, None])
-    decay = tl.exp(peak - new_peak)
+    weights = exp(scores - new_peak[:, None])
+    decay = exp(peak - new_peak)
     mass = mass * decay + tl.sum(weights, 1)
     total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
     return new_peak, mass, total
@@ -50,7 +69,7 @@ def _load_out_weight(
     if block_columns:
         column = block_indices(2, block_columns)
         channel = head * head_width + tl.arange(0, head_width)
-        weight_tile = load_tile(out_weight + stream * width * width, column, channel, width, width, width)
+        weight_tile = load_weight(out_weight + stream * width * width, column, channel[None, :], width, width, width)
     return weight_tile
 
 
@@ -82,6 +101,30 @@ def _store_head(
     else:
         channel = head * head_width + tl.arange(0, head_width)
         store_tile(out + (stream * rows + first_row) * width, attended, beam_index, channel, beam, width)
+
+
+@triton.jit
+def _load_cache(
+    keys: tl.tensor,
+    values: tl.tensor,
+    ancestors: tl.tensor,
+    slot: tl.tensor,
+    filled_slots: tl.tensor,
+    beam: tl.constexpr,
+    head_width: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return some slots' keys and values, and a bias [padded beam, slots] that hides all but each beam's ancestors.
+
+    `ancestors` points to each beam's row.
+    """
+    beam_index = tl.arange(0, ancestors.shape[0])
+    is_filled = slot < filled_slots
+    entry = slot[:, None] * head_width + tl.arange(0, head_width)[None, :]
+    key_tile = load_earlier(keys + entry, is_filled[:, None], 0.0)
+    value_tile = load_earlier(values + entry, is_filled[:, None], 0.0)
+    writer = load_earlier(ancestors + slot[None, :] // beam, (beam_index[:, None] < beam) & is_filled[None, :], -1)
+    bias = tl.where(writer.to(tl.int32) == slot[None, :] % beam, 0.0, float("-inf"))
+    return arrived(key_tile), arrived(value_tile), bias
 
 
 @triton.jit
@@ -117,12 +160,16 @@ def self_attention_kernel(
     projected += photo * beam * 3 * width + head * head_width
     ancestors += (photo * beam + beam_index[:, None]) * max_length
     weight_tile = _load_out_weight(out_weight, 0, head, heads, head_width, block_columns)
+    # The kernel before wrote only this step's rows, so the cache's first tile need not wait for it.
+    filled_slots = load_earlier(position + photo).to(tl.int32) * beam
+    slot = tl.arange(0, block_keys)
+    key_tile, value_tile, bias = _load_cache(keys, values, ancestors, slot, filled_slots, beam, head_width)
+    weight_tile = arrived(weight_tile)
 
     await_inputs(chained)
     query = load_tile(projected, beam_index, channel, beam, head_width, 3 * width)
     new_key = load_tile(projected + width, beam_index, channel, beam, head_width, 3 * width)
     new_value = load_tile(projected + 2 * width, beam_index, channel, beam, head_width, 3 * width)
-    filled_slots = tl.load(position + photo).to(tl.int32) * beam
     if tl.program_id(2) == 0:
         store_tile(keys + filled_slots * head_width, new_key, beam_index, channel, beam, head_width)
         store_tile(values + filled_slots * head_width, new_value, beam_index, channel, beam, head_width)
@@ -131,16 +178,33 @@ def self_attention_kernel(
     peak = tl.sum(query.to(tl.float32) * new_key.to(tl.float32), 1) * head_width**-0.5
     mass = tl.full((padded_beam,), 1.0, tl.float32)
     total = new_value.to(tl.float32)
-    for start in range(0, max_length * beam, block_keys):
-        slot = start + tl.arange(0, block_keys)
-        is_filled = (beam_index[:, None] < beam) & (slot[None, :] < filled_slots)
-        writer = tl.load(ancestors + slot[None, :] // beam, is_filled, -1).to(tl.int32)
-        key_tile = load_tile(keys, slot, channel, filled_slots, head_width, head_width)
-        value_tile = load_tile(values, slot, channel, filled_slots, head_width, head_width)
-        scores = multiply(query, key_tile, 1) * head_width**-0.5
-        scores = tl.where(writer == slot[None, :] % beam, scores, float("-inf"))
-        peak, mass, total = _absorb(scores, value_tile, peak, mass, total)
-    _store_head(total / mass[:, None], weight_tile, out, 0, head, beam, heads, head_width, block_columns)
+    scores = multiply(query, key_tile, 1) * head_width**-0.5 + bias
+    peak, mass, total = absorb(scores, value_tile, peak, mass, total)
+    if max_length * beam > block_keys:
+        for start in range(block_keys, filled_slots, block_keys):
+            key_tile, value_tile, bias = _load_cache(
+                keys, values, ancestors, start + slot, filled_slots, beam, head_width
+            )
+            scores = multiply(query, key_tile, 1) * head_width**-0.5 + bias
+            peak, mass, total = absorb(scores, value_tile, peak, mass, total)
+    _store_head(total * (1.0 / mass)[:, None], weight_tile, out, 0, head, beam, heads, head_width, block_columns)
+
+
+@triton.jit
+def _load_memory(
+    keys: tl.tensor,
+    values: tl.tensor,
+    bias: tl.tensor,
+    token: tl.tensor,
+    tokens: tl.constexpr,
+    head_width: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return some tokens' keys, values and bias [1, tokens]. Like weights, they do not change during a search."""
+    channel = tl.arange(0, head_width)[None, :]
+    key_tile = load_weight(keys, token, channel, tokens, head_width, head_width)
+    value_tile = load_weight(values, token, channel, tokens, head_width, head_width)
+    token_bias = tl.load(bias + token, token < tokens, float("-inf")).to(tl.float32)
+    return arrived(key_tile), arrived(value_tile), token_bias[None, :]
 
 
 @triton.jit
@@ -152,6 +216,7 @@ def cross_attention_kernel(
     out_weight: tl.tensor,
     out: tl.tensor,
     tokens: tl.constexpr,
+    stride: tl.constexpr,
     beam: tl.constexpr,
     padded_beam: tl.constexpr,
     heads: tl.constexpr,
@@ -174,22 +239,26 @@ def cross_attention_kernel(
     memory_offset = (photo * all_heads + stream_and_head).to(tl.int64) * tokens * head_width
     keys += memory_offset
     values += memory_offset
-    queries += (photo * beam * all_heads + stream_and_head) * head_width
+    queries += photo * beam * stride + stream_and_head * head_width
     weight_tile = _load_out_weight(out_weight, stream, head, heads, head_width, block_columns)
+    bias += photo * tokens
+    token = tl.arange(0, block_keys)
+    key_tile, value_tile, token_bias = _load_memory(keys, values, bias, token, tokens, head_width)
+    if block_columns:
+        weight_tile = arrived(weight_tile)
 
     await_inputs(chained)
-    query = load_tile(queries, beam_index, channel, beam, head_width, all_heads * head_width)
+    query = load_tile(queries, beam_index, channel, beam, head_width, stride)
     peak = tl.full((padded_beam,), float("-inf"), tl.float32)
     mass = tl.zeros((padded_beam,), tl.float32)
     total = tl.zeros((padded_beam, head_width), tl.float32)
-    for start in range(0, tokens, block_keys):
-        token = start + tl.arange(0, block_keys)
-        key_tile = load_tile(keys, token, channel, tokens, head_width, head_width)
-        value_tile = load_tile(values, token, channel, tokens, head_width, head_width)
-        token_bias = tl.load(bias + photo * tokens + token, token < tokens, float("-inf")).to(tl.float32)
-        scores = multiply(query, key_tile, 1) * head_width**-0.5 + token_bias[None, :]
-        peak, mass, total = _absorb(scores, value_tile, peak, mass, total)
-    _store_head(total / mass[:, None], weight_tile, out, stream, head, beam, heads, head_width, block_columns)
+    scores = multiply(query, key_tile, 1) * head_width**-0.5 + token_bias
+    peak, mass, total = absorb(scores, value_tile, peak, mass, total)
+    for start in range(block_keys, tokens, block_keys):
+        key_tile, value_tile, token_bias = _load_memory(keys, values, bias, start + token, tokens, head_width)
+        scores = multiply(query, key_tile, 1) * head_width**-0.5 + token_bias
+        peak, mass, total = absorb(scores, value_tile, peak, mass, total)
+    _store_head(total * (1.0 / mass)[:, None], weight_tile, out, stream, head, beam, heads, head_width, block_columns)
 
 
 def _attend(kernel: Any, inputs: tuple[Tensor, ...], out_weight: Tensor, constants: dict[str, int]) -> Tensor:
@@ -200,24 +269,27 @@ def _attend(kernel: Any, inputs: tuple[Tensor, ...], out_weight: Tensor, constan
     rows = len(queries)
     beam = rows // batch
     heads = all_heads // streams
-    most_keys = 128 if keys.element_size() == 2 else 32  # float32 has no tensor cores, and needs more registers
+    most_keys, warps = _FEW_ROWS_BLOCK if rows <= FEW_ROWS else _MANY_ROWS_BLOCK
+    if keys.element_size() > 2:  # float32 has no tensor cores, and needs more registers
+        most_keys, warps = _FLOAT32_BLOCK
     constants = constants | {
         "beam": beam,
         "padded_beam": padded(beam),
         "heads": heads,
         "head_width": head_width,
-        "block_keys": min(padded(slots), most_keys),
+        "block_keys": min(padded(slots), most_keys, _KEY_CHANNELS // head_width),
     }
     if rows > FEW_ROWS:
         attended = queries.new_empty(streams, rows, width)
         constants["block_columns"] = 0
-        Launch(kernel, (batch, all_heads, 1), (*inputs, out_weight, attended), constants, stages=1)()
+        Launch(kernel, (batch, all_heads, 1), (*inputs, out_weight, attended), constants, warps, stages=1)()
         return branch_product(attended, out_weight)
     branch = queries.new_empty(streams, heads, rows, width)
-    blocks_per_head = max(1, MULTIPROCESSORS // all_heads)
-    constants["block_columns"] = min(padded(triton.cdiv(width, blocks_per_head)), 128)
+    most_columns = _OUT_WEIGHT_BYTES // (head_width * keys.element_size())
+    blocks_per_head = max(1, MULTIPROCESSORS // 2 // all_heads)  # the other half is for the next kernel's
+    constants["block_columns"] = min(padded(triton.cdiv(width, blocks_per_head)), most_columns)
     grid = (batch, all_heads, triton.cdiv(width, constants["block_columns"]))
-    Launch(kernel, grid, (*inputs, out_weight, branch), constants, stages=1)()
+    Launch(kernel, grid, (*inputs, out_weight, branch), constants, warps, stages=1, registers=MOST_REGISTERS)()
     return branch
 
 
@@ -226,9 +298,12 @@ def self_attention(
 ) -> Tensor:
     """Compute `reference.self_attention`. The width of a head must be one of `HEAD_WIDTHS`."""
     inputs = (projected, keys, values, ancestors, position)
+    if len(projected) > FEW_ROWS:
+        return branch_product(attend_to_ancestors(*inputs)[None], out_weight[None])
     return _attend(self_attention_kernel, inputs, out_weight[None], {"max_length": ancestors.shape[2]})
 
 
 def cross_attention(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, out_weight: Tensor) -> Tensor:
     """Compute `reference.cross_attention`. The width of a head must be one of `HEAD_WIDTHS`."""
-    return _attend(cross_attention_kernel, (query, keys, values, bias), out_weight, {"tokens": keys.shape[2]})
+    constants = {"tokens": keys.shape[2], "stride": query.stride(0)}
+    return _attend(cross_attention_kernel, (query, keys, values, bias), out_weight, constants)

@@ -13,10 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from capkit_kernels.dlgm import reference
-from capkit_kernels.launch import Launch
+from capkit_kernels.launch import MOST_REGISTERS, Launch
 from capkit_kernels.tiles import (
     add_product,
     block_indices,
+    exp,
     finish_product,
     inner_indices,
     load_for_each_row,
@@ -38,7 +39,20 @@ _PROJECTED_SCALE = tl.constexpr(reference.GATE_SCALE * reference.BRANCH_SCALE)
 _JOINED_CENTRE = tl.constexpr(3 * reference.GATE_CENTRE)
 _INVERSE_SPREAD_OF_ONE_LEVEL = tl.constexpr(1 / reference.joined_spread(1))
 _INVERSE_SPREAD_OF_TWO_LEVELS = tl.constexpr(1 / reference.joined_spread(2))
-ATTENDED_SCALE = tl.constexpr(1 / reference.BRANCH_SCALE)  # a centred gate adds this much of v_s to its product
+_ATTENDED_SCALE = tl.constexpr(1 / reference.BRANCH_SCALE)  # a centred gate adds this much of v_s to its product
+
+
+@triton.jit
+def _gelu(x: tl.tensor) -> tl.tensor:
+    """Return GELU(x) with far fewer instructions than `tl.erf` takes.
+
+    The normal distribution's tail comes from formula 7.1.26 of Abramowitz and Stegun, whose error is 1.5e-7.
+    """
+    magnitude = tl.abs(x)
+    denominator = 1.0 + 0.3275911 * 0.7071067811865476 * magnitude
+    t = tl.rsqrt(denominator * denominator)  # cheaper than a division
+    polynomial = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
+    return tl.maximum(x, 0.0) - 0.5 * magnitude * polynomial * exp(-0.5 * x * x)
 
 
 @triton.jit
@@ -50,8 +64,7 @@ def gate(projected: tl.tensor, query: tl.tensor, centred: tl.constexpr) -> tl.te
     if centred:
         projected = projected * _PROJECTED_SCALE + _GATE_CENTRE
         query = query * _QUERY_SCALE + 1.0
-    gelu = 0.5 * projected * (1.0 + tl.erf(projected * 0.7071067811865476))
-    return gelu * query
+    return _gelu(projected) * query
 
 
 @triton.jit
@@ -116,7 +129,7 @@ def _finish_stream(
     """Return one stream's g_s, from the sum that `_add_stream` has built."""
     if centred:
         own_attended = load_tile(attended + stream * rows * width, row, column, rows, width, width).to(tl.float32)
-        addend = own_attended * ATTENDED_SCALE + load_for_each_row(bias + stream * width, row, column, rows, width)
+        addend = own_attended * _ATTENDED_SCALE + load_for_each_row(bias + stream * width, row, column, rows, width)
     else:
         addend = load_vector(bias + stream * width, column, width)
     return gate(finish_product(total) + addend, own_query, centred)
@@ -205,8 +218,9 @@ def dlgm_plugin_kernel(
 
 def _plan(kernel: Any, inputs: tuple[Tensor, ...], out: Tensor, constants: dict[str, int]) -> Launch:
     rows, width = out.shape
+    registers = MOST_REGISTERS if kernel is dlgm_plugin_kernel else None  # left alone, ptxas spills there
     grid = (triton.cdiv(rows, constants["block_rows"]), triton.cdiv(width, constants["block_columns"]))
-    return Launch(kernel, grid, (*inputs, rows, out), constants | {"width": width}, _WARPS)
+    return Launch(kernel, grid, (*inputs, rows, out), constants | {"width": width}, _WARPS, registers=registers)
 
 
 def _small_tile() -> dict[str, int]:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from capkit_kernels.launch import Launch
 from capkit_kernels.lcpm import reference
-from capkit_kernels.projection.kernel import WARPS, partial_products, project_in_one_launch
+from capkit_kernels.projection.kernel import project_in_one_launch
+from capkit_kernels.projection.product import partial_products
 from capkit_kernels.projection.rows import Normed, fits_on_chip
 from capkit_kernels.tiles import (
     SMALLEST_TILE,
@@ -31,6 +32,7 @@ from capkit_kernels.tiles import (
 _MOST_ROWS = 128  # the tokens of two photos; more give cuBLAS enough to fill the GPU
 _PLUGIN_FEW_ROWS = 256
 _PLUGIN_BLOCK_COLUMNS = 64
+_PLUGIN_WARPS = 8
 
 
 def lcpm(x: Tensor, *parameters: Tensor) -> Tensor:
@@ -39,9 +41,9 @@ def lcpm(x: Tensor, *parameters: Tensor) -> Tensor:
     if rows > _MOST_ROWS or not fits_on_chip(width, x.element_size()):
         return reference.lcpm(x, *parameters)
     in_weight, in_bias, norm_weight, norm_bias, out_weight, out_bias = (tensor.contiguous() for tensor in parameters)
-    halves = partial_products(x.contiguous(), in_weight, parts=2)
+    halves = partial_products(x.contiguous()[None], in_weight[None], parts=2)
     # `Normed` adds a residual to a branch. Here they are the two halves of the first product.
-    hidden = Normed(halves[0], halves[None, 1:], in_bias, norm_weight, norm_bias)
+    hidden = Normed(halves[0, 0], halves[:, 1:], in_bias, norm_weight, norm_bias)
     _, out = project_in_one_launch(hidden, out_weight, out_bias)
     return out
 
@@ -85,7 +87,7 @@ def lcpm_plugin_kernel(
         hidden += load_vector(in_bias, channel, width)
         scale = load_vector(norm_weight, channel, width)
         shift = load_vector(norm_bias, channel, width)
-        normalised = layer_norm(hidden, scale, shift, channel, width).to(x.dtype.element_ty)
+        normalised = layer_norm(hidden, scale, shift, channel[None, :], width).to(x.dtype.element_ty)
         for offset in range(0, columns_per_block, block_inner):
             column = first_column + offset + tl.arange(0, block_inner)
             weight_tile = load_operand(out_weight, column, inner_indices(padded_width, splits), width, width, width)
@@ -103,7 +105,7 @@ def plan_lcpm_plugin(x: Tensor, *parameters: Tensor, out: Tensor) -> Launch:
         "block_rows": SMALLEST_TILE,
         "block_columns": _PLUGIN_BLOCK_COLUMNS,
         "block_inner": SMALLEST_TILE,
-        "splits": count_splits(padded(width), WARPS),
+        "splits": count_splits(padded(width), _PLUGIN_WARPS),
     }
     grid = (triton.cdiv(rows, SMALLEST_TILE), triton.cdiv(width, _PLUGIN_BLOCK_COLUMNS))
-    return Launch(lcpm_plugin_kernel, grid, (x, *parameters, rows, out), constants, WARPS)
+    return Launch(lcpm_plugin_kernel, grid, (x, *parameters, rows, out), constants, _PLUGIN_WARPS)

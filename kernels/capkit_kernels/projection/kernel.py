@@ -1,52 +1,24 @@
-"""The projections in Triton: matrix products for a few rows, and cuBLAS for many."""
+"""A product of described rows: in one launch for a few rows, and prepared first for more."""
 
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from capkit_kernels.launch import MULTIPROCESSORS, Launch
-from capkit_kernels.projection import reference
-from capkit_kernels.projection.prepare import layout_of, prepare, prepare_rows
-from capkit_kernels.projection.rows import FEW_ROWS, WIDEST_ROW_BYTES, Rows, shape_of
+from capkit_kernels.projection.prepare import layout_of, load_norm, prepare, prepare_rows
+from capkit_kernels.projection.product import launch_tiles, linear, split_tile
+from capkit_kernels.projection.rows import FEW_ROWS, Rows, shape_of
 from capkit_kernels.tiles import (
-    SMALLEST_TILE,
-    add_product,
+    arrived,
     await_inputs,
     block_indices,
-    count_splits,
-    finish_product,
     inner_indices,
-    load_operand,
     load_vector,
+    load_weight,
     multiply,
-    padded,
-    start_product,
+    store_rows,
     store_tile,
+    whole_rows,
 )
-
-WARPS = 8
-_REGISTERS = 128  # two such blocks fit on a multiprocessor
-BLOCK_ROWS = 8
-BLOCK_COLUMNS = SMALLEST_TILE  # narrow, so that many multiprocessors share the reading of a weight
-_MOST_PARTS = 8  # every block of the next kernel reads all the parts
-
-
-def split_tile(inner_size: int) -> dict[str, int]:
-    """Return the constants of a split tile, whose warps share an inner axis of this size."""
-    return {"block_rows": BLOCK_ROWS, "block_columns": BLOCK_COLUMNS, "splits": count_splits(padded(inner_size), WARPS)}
-
-
-def tile_grid(rows: int, outputs: int) -> tuple[int, int]:
-    """Return how many of those tiles cover a result [rows, outputs], along each axis."""
-    return triton.cdiv(rows, BLOCK_ROWS), triton.cdiv(outputs, BLOCK_COLUMNS)
-
-
-def launch_split(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], constants: dict[str, Any]) -> None:
-    """Launch a kernel that has split tiles."""
-    Launch(kernel, grid, arguments, constants, WARPS, registers=_REGISTERS)()
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -76,48 +48,20 @@ def project_kernel(
     """
     row = block_indices(0, block_rows)
     column = block_indices(1, block_columns)
-    channel = tl.arange(0, padded_width)
+    place = whole_rows(block_rows, padded_width)
     # Weights do not depend on the kernel before, so they can be on their way while it ends.
-    weight_tile = load_operand(weight, column, inner_indices(padded_width, splits), outputs, width, width)
+    weight_tile = load_weight(weight, column, inner_indices(padded_width, splits), outputs, width, width)
     bias_tile = load_vector(bias, column, outputs)
+    norm = load_norm(source, 0, place, rows, kind, width)
+    weight_tile = arrived(weight_tile)
     await_inputs(chained)
-    x = prepare_rows(source, 0, row, channel, rows, kind, beam, parts, width)
+    x = prepare_rows(source, norm, 0, place, rows, kind, beam, parts, width)
     if tl.program_id(1) == 0:
-        store_tile(prepared, x, row, channel, rows, width)
+        store_rows(prepared, x, place, rows, width, width)
     product = multiply(x, weight_tile, splits) + bias_tile
     if relu:
         product = tl.maximum(product, 0.0)
     store_tile(out, product, row, column, rows, outputs)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def partial_product_kernel(
-    x: tl.tensor,
-    weight: tl.tensor,
-    out: tl.tensor,
-    rows: tl.int32,
-    inputs: tl.constexpr,
-    outputs: tl.constexpr,
-    part_size: tl.constexpr,
-    block_rows: tl.constexpr,
-    block_columns: tl.constexpr,
-    splits: tl.constexpr,
-    chained: tl.constexpr,
-) -> None:
-    """out[p] = x[:, inner_p] weight[:, inner_p]^T, where inner_p is part p of the inner axis.
-
-    x [rows, inputs]; weight [outputs, inputs]; out [parts, rows, outputs].
-    The grid is (tiles of rows, tiles of columns, parts).
-    """
-    row = block_indices(0, block_rows)
-    column = block_indices(1, block_columns)
-    part = tl.program_id(2)
-    inner = part * part_size + inner_indices(part_size, splits)
-    weight_tile = load_operand(weight, column, inner, outputs, inputs, inputs)
-    await_inputs(chained)
-    x_tile = load_operand(x, row, inner, rows, inputs, inputs)
-    total = add_product(start_product(block_rows, block_columns, splits), x_tile, weight_tile)
-    store_tile(out + part * rows * outputs, finish_product(total), row, column, rows, outputs)
 
 
 def project_in_one_launch(source: Rows, weight: Tensor, bias: Tensor, relu: bool = False) -> tuple[Tensor, Tensor]:
@@ -127,8 +71,8 @@ def project_in_one_launch(source: Rows, weight: Tensor, bias: Tensor, relu: bool
     prepared = weight.new_empty(rows, width)
     out = weight.new_empty(rows, outputs)
     arguments = (source, weight, bias, prepared, out, rows, outputs)
-    constants = layout_of(source) | split_tile(width) | {"relu": relu}
-    launch_split(project_kernel, tile_grid(rows, outputs), arguments, constants)
+    constants = layout_of(source) | split_tile(width, weight) | {"relu": relu}
+    launch_tiles(project_kernel, (rows, outputs, 1), arguments, constants)
     return prepared, out
 
 
@@ -137,28 +81,5 @@ def project(source: Rows, weight: Tensor, bias: Tensor, relu: bool = False) -> t
     _, rows, _ = shape_of(source)
     if rows <= FEW_ROWS:
         return project_in_one_launch(source, weight, bias, relu)
-    x = prepare(source, weight)[0]
-    product = torch.nn.functional.linear(x, weight, bias)
-    return x, product.relu_() if relu else product
-
-
-def partial_products(x: Tensor, weight: Tensor, parts: int) -> Tensor:
-    """Return partial sums [parts, rows, outputs] of x weight^T, for x [rows, inputs] and weight [outputs, inputs]."""
-    rows, inputs = x.shape
-    outputs = len(weight)
-    part_size = padded(triton.cdiv(inputs, parts))
-    out = x.new_empty(parts, rows, outputs)
-    constants = {"inputs": inputs, "outputs": outputs, "part_size": part_size} | split_tile(part_size)
-    launch_split(partial_product_kernel, (*tile_grid(rows, outputs), parts), (x, weight, out, rows), constants)
-    return out
-
-
-def branch_product(x: Tensor, weight: Tensor) -> Tensor:
-    """Return x weight^T as a branch [1, parts, rows, outputs], for x [rows, inputs] and weight [outputs, inputs]."""
-    rows, inputs = x.shape
-    if rows > FEW_ROWS:
-        return reference.branch_product(x[None], weight[None])
-    _, column_tiles = tile_grid(rows, len(weight))
-    parts_to_fill_gpu = min(_MOST_PARTS, triton.cdiv(MULTIPROCESSORS, column_tiles))
-    part_size = min(padded(inputs // parts_to_fill_gpu), WIDEST_ROW_BYTES // x.element_size())
-    return partial_products(x, weight, triton.cdiv(inputs, part_size))[None]
+    x = prepare(source, weight)
+    return x[0], linear(x, weight[None], bias[None], relu)[0]

@@ -12,11 +12,12 @@ from capkit_kernels.tiles import (
     await_inputs,
     block_indices,
     layer_norm,
-    load_for_each_row,
-    load_tile,
+    load_narrow_rows,
+    load_rows,
     padded,
-    row_scale,
-    store_tile,
+    store_rows,
+    sum_parts,
+    whole_rows,
 )
 
 ROWS_PER_BLOCK = 4  # of a kernel that only prepares rows: one for each warp
@@ -32,38 +33,49 @@ def layout_of(source: Rows) -> dict[str, Any]:
 
 
 @triton.jit
+def load_norm(
+    source: tl.tuple, stream: tl.tensor, place: tl.tuple, rows: tl.tensor, kind: tl.constexpr, width: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Return the weights that `prepare_rows` needs. Being weights, they can be loaded before `await_inputs`."""
+    if kind == "Embedded":
+        norm = (0.0, 0.0, 0.0)
+    else:
+        branch_bias = load_narrow_rows(source.branch_bias + stream * width, place, rows, width, 0)
+        norm_weight = load_narrow_rows(source.norm_weight + stream * width, place, rows, width, 0)
+        norm_bias = load_narrow_rows(source.norm_bias + stream * width, place, rows, width, 0)
+        norm = (branch_bias, norm_weight, norm_bias)
+    return norm
+
+
+@triton.jit
 def prepare_rows(
     source: tl.tuple,
+    norm: tl.tuple,
     stream: tl.tensor,
-    row: tl.tensor,
-    channel: tl.tensor,
+    place: tl.tuple,
     rows: tl.tensor,
     kind: tl.constexpr,
     beam: tl.constexpr,
     parts: tl.constexpr,
     width: tl.constexpr,
 ) -> tl.tensor:
-    """Return float32 [row, channel] of one stream of the described rows, with zeros beyond `width`."""
+    """Return one stream of the described rows: whole, and in float32."""
     if kind == "Embedded":
+        row = place[0]
         token = tl.load(source.tokens + row, row < rows, 0).to(tl.int32)
         position = tl.load(source.position + row // beam, row < rows, 0).to(tl.int32)
-        inside = (row[:, None] < rows) & (channel[None, :] < width)
-        word_vector = tl.load(source.word_vectors + token[:, None] * width + channel[None, :], inside, 0.0)
-        position_vector = tl.load(source.position_vectors + position[:, None] * width + channel[None, :], inside, 0.0)
-        x = word_vector.to(tl.float32) + position_vector.to(tl.float32)
+        x = load_rows(source.word_vectors + token * width, place, rows, width, 0)
+        x += load_rows(source.position_vectors + position * width, place, rows, width, 0)
     else:
-        # Everything is loaded before the first reduction, so that the waits for memory overlap.
-        branch_bias = load_for_each_row(source.branch_bias + stream * width, row, channel, rows, width)
-        norm_weight = load_for_each_row(source.norm_weight + stream * width, row, channel, rows, width)
-        norm_bias = load_for_each_row(source.norm_bias + stream * width, row, channel, rows, width)
-        residual = load_tile(source.residual, row, channel, rows, width, width).to(tl.float32)
-        branch = tl.zeros(residual.shape, tl.float32)
-        for part in tl.static_range(parts):
-            partial_sum = source.branch + (stream * parts + part) * rows * width
-            branch += load_tile(partial_sum, row, channel, rows, width, width).to(tl.float32)
+        branch_bias, norm_weight, norm_bias = norm
+        scale = 1.0
         if kind == "Rescaled":
-            branch *= row_scale(residual)
-        x = layer_norm(residual + branch + branch_bias, norm_weight, norm_bias, channel, width)
+            row = block_indices(0, norm_bias.shape[1])
+            scale = tl.load(source.scales + row, row < rows, 1.0)[:, None]
+        residual = load_rows(source.residual, place, rows, width, width)
+        branch = sum_parts(source.branch + stream * parts * rows * width, place, rows, width, width, parts)
+        x = (residual + branch.to(tl.float32)) * scale + branch_bias.to(tl.float32)
+        x = layer_norm(x, norm_weight.to(tl.float32), norm_bias.to(tl.float32), place[2], width)
     return x
 
 
@@ -81,12 +93,12 @@ def prepare_kernel(
     chained: tl.constexpr,
 ) -> None:
     """Write the described rows to out [streams, rows, width]. The grid is (tiles of rows, streams)."""
-    row = block_indices(0, block_rows)
     stream = tl.program_id(1)
-    channel = tl.arange(0, padded_width)
+    place = whole_rows(block_rows, padded_width)
+    norm = load_norm(source, stream, place, rows, kind, width)
     await_inputs(chained)
-    x = prepare_rows(source, stream, row, channel, rows, kind, beam, parts, width)
-    store_tile(out + stream * rows * width, x, row, channel, rows, width)
+    x = prepare_rows(source, norm, stream, place, rows, kind, beam, parts, width)
+    store_rows(out + stream * rows * width, x, place, rows, width, width)
 
 
 def prepare(source: Rows, like: Tensor) -> Tensor:

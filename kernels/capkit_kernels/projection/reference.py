@@ -17,10 +17,10 @@ def prepare(source: Rows) -> Tensor:
     if isinstance(source, Embedded):
         embedded = source.word_vectors[source.tokens] + source.position_vectors[source.position][:, None]
         return embedded.flatten(0, 1)[None]
-    branch = source.branch.sum(1)
+    total = source.residual + source.branch.sum(1)
     if isinstance(source, Rescaled):
-        branch = branch * row_scale(source.residual)
-    total = source.residual + branch + source.branch_bias[..., None, :]
+        total = total * source.scales[:, None]
+    total = total + source.branch_bias[..., None, :]
     return layer_norm(total, total.shape[-1:]) * source.norm_weight[..., None, :] + source.norm_bias[..., None, :]
 
 

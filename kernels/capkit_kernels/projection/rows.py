@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 # Up to this many rows (photos times beams), a step waits on launches and on reading weights, so each block prepares
-# the rows for itself. With more, that would repeat real work: they are prepared once, and multiplied by cuBLAS.
+# the rows for itself. With more, that would repeat real work: they are prepared once, in a launch of their own.
 FEW_ROWS = 32
 WIDEST_ROW_BYTES = 1024  # a block holds whole rows in its registers
 
@@ -34,12 +34,13 @@ class Normed(NamedTuple):
 
 
 class Rescaled(NamedTuple):
-    """LayerNorm(residual + branch * scale + branch_bias), where scale = max(1, the residual's largest magnitude).
+    """LayerNorm((residual + branch) * scale + branch_bias).
 
-    The residual is DLGM's float32 result. It was divided by that scale on its way into the branch, to fit a half.
+    The residual is DLGM's result, which was divided by each row's scale to fit a half, and so is the branch.
     """
 
-    residual: Tensor  # float32; the shapes are those of `Normed`
+    scales: Tensor  # float32 [rows]
+    residual: Tensor  # the other shapes are those of `Normed`
     branch: Tensor
     branch_bias: Tensor
     norm_weight: Tensor

@@ -13,10 +13,12 @@ from torch import Tensor
 
 from capkit_kernels.launch import Launch
 from capkit_kernels.selection.logits import NOTHING, Logits
-from capkit_kernels.selection.rules import Rules, word_penalty
-from capkit_kernels.tiles import await_inputs, padded
+from capkit_kernels.selection.rules import Rules, end_penalty, rules_in_force, word_penalty
+from capkit_kernels.tiles import await_inputs, exp, load_earlier, padded
 
 WIDEST_BEAM = 16
+_WARPS = 8
+_TAKEN = tl.constexpr(-(2**31))
 
 
 class BeamState(NamedTuple):
@@ -32,30 +34,46 @@ class BeamState(NamedTuple):
 
 
 @triton.jit
-def _top_k(matrix: tl.tensor, k: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Return the values, rows and columns of the k largest entries, best first, with as many slots as there are rows.
-
-    A round is one reduction over registers, and reads no memory. Of equal entries, the first wins.
-    """
-    slots: tl.constexpr = matrix.shape[0]
-    columns: tl.constexpr = matrix.shape[1]
-    remaining = tl.reshape(matrix, (slots * columns,))
-    index = tl.arange(0, slots * columns)
-    slot = tl.arange(0, slots)
-    top_values = tl.full((slots,), NOTHING, tl.float32)
-    top_indices = tl.zeros((slots,), tl.int32)
-    for rank in range(k):
-        value, winner = tl.max(remaining, 0, return_indices=True)
-        top_values = tl.where(slot == rank, value, top_values)
-        top_indices = tl.where(slot == rank, winner.to(tl.int32), top_indices)
-        remaining = tl.where(index == winner, float("-inf"), remaining)
-    return top_values, top_indices // columns, top_indices % columns
+def _as_ordered_integers(x: tl.tensor) -> tl.tensor:
+    """Turn float32s into int32s that are in the same order."""
+    bits = x.to(tl.int32, bitcast=True)
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
 @triton.jit
 def _take(vector: tl.tensor, index: tl.tensor) -> tl.tensor:
     """Return vector[index]."""
     return tl.gather(vector, index, 0)
+
+
+@triton.jit
+def _top_k(matrix: tl.tensor, k: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return the rows and columns of the k largest entries, best first, with as many slots as there are rows.
+
+    Each row's own best are found first. A row lies in one warp, which reduces integers in one instruction and with no
+    barrier. Those few are then ranked by comparing all pairs. Of equal entries, the first wins.
+    """
+    slots: tl.constexpr = matrix.shape[0]
+    columns: tl.constexpr = matrix.shape[1]
+    slot = tl.arange(0, slots)
+    column = tl.arange(0, columns)[None, :]
+    remaining = _as_ordered_integers(matrix)
+    top_keys = tl.full((slots, slots), _TAKEN, tl.int32)
+    top_columns = tl.zeros((slots, slots), tl.int32)
+    for turn in range(k):
+        key = tl.max(remaining, 1)[:, None]
+        winner = tl.min(tl.where(remaining == key, column, columns), 1)[:, None]
+        top_keys = tl.where(slot[None, :] == turn, key, top_keys)
+        top_columns = tl.where(slot[None, :] == turn, winner, top_columns)
+        remaining = tl.where(column == winner, _TAKEN, remaining)
+
+    keys = tl.reshape(top_keys, (slots * slots,))
+    index = tl.arange(0, slots * slots)
+    wins_tie = (keys[:, None] == keys[None, :]) & (index[:, None] < index[None, :])
+    rank = tl.sum(((keys[:, None] > keys[None, :]) | wins_tie).to(tl.int32), 0)
+    entry = tl.reshape(slot[:, None] * columns + top_columns, (slots * slots,))
+    chosen = tl.sum(tl.where(rank[None, :] == slot[:, None], entry[None, :], 0), 1)
+    return chosen // columns, chosen % columns
 
 
 @triton.jit
@@ -109,7 +127,6 @@ def select_kernel(
     tiles: tl.constexpr,
     padded_tiles: tl.constexpr,
     tile_width: tl.constexpr,
-    padded_tile_width: tl.constexpr,
     pad_token: tl.constexpr,
     end_token: tl.constexpr,
     chained: tl.constexpr,
@@ -122,45 +139,54 @@ def select_kernel(
     beam_index = tl.arange(0, padded_beam)
     is_beam = beam_index < beam
     row = photo * beam + beam_index
+    # The kernel before wrote only the logits and their summary.
+    now = load_earlier(state.position + photo).to(tl.int32)
+    score = load_earlier(state.scores + row, is_beam, 0.0)
+    has_ended = load_earlier(state.finished + row, is_beam, 0).to(tl.int32)
+    in_force = rules_in_force(rules, photo, now, max_length, end_token)
+    end_penalties = end_penalty(rules, photo, photo * beam + tl.minimum(beam_index, beam - 1), now, vocab_size)
     await_inputs(chained)
-    now = tl.load(state.position + photo)
-    score = tl.load(state.scores + row, is_beam, 0.0)
-    has_ended = tl.load(state.finished + row, is_beam, 0).to(tl.int32)
 
     # The logarithm of each beam's softmax denominator, from its tiles.
     tile = tl.arange(0, padded_tiles)[None, :]
-    entry = summary + row[:, None] * 3 * tiles + tile
+    entry = summary + row[:, None] * 3 * padded_tiles + tile
     is_tile = is_beam[:, None] & (tile < tiles)
-    peaks = tl.load(entry, is_tile, NOTHING)
-    masses = tl.load(entry + tiles, is_tile, 1.0)
+    # Whole rows are loaded, since a mask that ends in mid-row would stop the loads from being vectors.
+    peaks = tl.where(is_tile, tl.load(entry, is_beam[:, None], 0.0), NOTHING)
+    masses = tl.where(is_tile, tl.load(entry + padded_tiles, is_beam[:, None], 0.0), 1.0)
+    bests = tl.where(is_tile, tl.load(entry + 2 * padded_tiles, is_beam[:, None], 0.0), NOTHING)
     peak = tl.max(peaks, 1)
-    log_mass = peak + tl.log(tl.sum(masses * tl.exp(peaks - peak[:, None]), 1))
+    log_mass = peak + tl.log(tl.sum(masses * exp(peaks - peak[:, None]), 1))
 
     # The best tiles, among those of all the beams.
-    tile_log_probs = tl.load(entry + 2 * tiles, is_tile, 0.0) - log_mass[:, None]
+    tile_log_probs = bests - log_mass[:, None]
     only_padding = tl.where(tile == pad_token // tile_width, 0.0, NOTHING)
     tile_log_probs = tl.where(has_ended[:, None] != 0, only_padding, tile_log_probs)
     tile_scores = tl.where(is_tile, score[:, None] + tile_log_probs, float("-inf"))
-    _, tile_parent, best_tile = _top_k(tile_scores, beam)
+    tile_parent, best_tile = _top_k(tile_scores, beam)
     tile_parent = tl.minimum(tile_parent, beam - 1)  # NaN logits must not lead outside the tensors
 
     # The best words in those tiles.
-    offset = tl.arange(0, padded_tile_width)[None, :]
+    offset = tl.arange(0, tile_width)[None, :]
     words = best_tile[:, None] * tile_width + offset
-    is_word = is_beam[:, None] & (offset < tile_width) & (words < vocab_size)
+    is_word = is_beam[:, None] & (words < vocab_size)
     parent_row = photo * beam + tile_parent[:, None]
     parent_logits = logits + parent_row.to(tl.int64) * stride
-    log_probs = tl.load(parent_logits + words, is_word, 0.0).to(tl.float32) - _take(log_mass, tile_parent)[:, None]
-    log_probs += word_penalty(rules, parent_row, now, words, beam, vocab_size, max_length, end_token)
+    word_logits = tl.load(parent_logits + words, is_beam[:, None] & (words < stride), 0.0).to(tl.float32)
+    penalty = word_penalty(rules, in_force, photo, words, vocab_size)
+    penalty += tl.where(words == end_token, _take(end_penalties, tile_parent)[:, None], 0.0)
+    log_probs = word_logits - _take(log_mass, tile_parent)[:, None] + penalty
     only_padding = tl.where(words == pad_token, 0.0, NOTHING)
     log_probs = tl.where(_take(has_ended, tile_parent)[:, None] != 0, only_padding, log_probs)
     word_scores = tl.where(is_word, _take(score, tile_parent)[:, None] + log_probs, float("-inf"))
-    new_score, chosen_tile, chosen_offset = _top_k(word_scores, beam)
+    chosen_tile, chosen_offset = _top_k(word_scores, beam)
 
     parent = _take(tile_parent, chosen_tile)
-    word = tl.minimum(_take(best_tile, chosen_tile) * tile_width + chosen_offset, vocab_size - 1)
-    flat_log_probs = tl.reshape(log_probs, (padded_beam * padded_tile_width,))
-    log_prob = _take(flat_log_probs, chosen_tile * padded_tile_width + chosen_offset)
+    word = _take(best_tile, chosen_tile) * tile_width + chosen_offset
+    flat_log_probs = tl.reshape(log_probs, (padded_beam * tile_width,))
+    log_prob = _take(flat_log_probs, chosen_tile * tile_width + chosen_offset)
+    new_score = tl.where(word < vocab_size, _take(score, parent) + log_prob, float("-inf"))
+    word = tl.minimum(word, vocab_size - 1)
     _advance(
         state, photo, now, parent, word, log_prob, new_score, beam, max_length, padded_length, pad_token, end_token
     )
@@ -169,19 +195,18 @@ def select_kernel(
 def select(logits: Logits, rules: Rules, state: BeamState, pad_token: int, end_token: int) -> None:
     """Advance `state` by one word, in place."""
     batch, beam, max_length = state.tokens.shape
-    tiles = logits.summary.shape[2]
+    vocab_size = rules.bans.shape[1]
     constants = {
         "beam": beam,
         "padded_beam": padded(beam, 2),
         "max_length": max_length,
         "padded_length": padded(max_length, 2),
-        "vocab_size": rules.bans.shape[1],
+        "vocab_size": vocab_size,
         "stride": logits.values.stride(0),
-        "tiles": tiles,
-        "padded_tiles": padded(tiles, 2),
+        "tiles": triton.cdiv(vocab_size, logits.tile_width),
+        "padded_tiles": logits.summary.shape[2],
         "tile_width": logits.tile_width,
-        "padded_tile_width": padded(logits.tile_width),
         "pad_token": pad_token,
         "end_token": end_token,
     }
-    Launch(select_kernel, (batch,), (logits.values, logits.summary, rules, state), constants, stages=1)()
+    Launch(select_kernel, (batch,), (logits.values, logits.summary, rules, state), constants, _WARPS, stages=1)()

@@ -1,7 +1,7 @@
 """The logits, and a summary of each tile of words, from which `kernel.py` finds the best words.
 
-A summary is float32 [rows, 3, tiles]. For each tile it holds the largest logit, the sum of exp(logit - largest), and
-the largest of logit + penalty.
+A summary is float32 [rows, 3, tiles], with room for a power of two of tiles. For each tile it holds the largest logit,
+the sum of exp(logit - largest), and the largest of logit + penalty.
 """
 
 from typing import NamedTuple
@@ -11,23 +11,30 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from capkit_kernels.launch import MULTIPROCESSORS, Launch
-from capkit_kernels.projection.kernel import BLOCK_COLUMNS, BLOCK_ROWS, launch_split, split_tile
-from capkit_kernels.projection.prepare import layout_of, prepare, prepare_rows
+from capkit_kernels.launch import MOST_REGISTERS, Launch
+from capkit_kernels.projection.prepare import layout_of, load_norm, prepare, prepare_rows
+from capkit_kernels.projection.product import WARPS, split_tile
 from capkit_kernels.projection.rows import FEW_ROWS, Rows, shape_of
-from capkit_kernels.selection.rules import Rules, word_penalty
+from capkit_kernels.selection.rules import Rules, end_penalty, rules_in_force, word_penalty
 from capkit_kernels.tiles import (
     await_inputs,
     block_indices,
+    exp,
     inner_indices,
+    load_earlier,
     load_operand,
     multiply,
+    padded,
     store_tile,
+    whole_rows,
 )
 
 NOTHING = tl.constexpr(-1e30)  # the score of what does not exist: below any ban, yet finite
-_WIDEST_TILE = 256
-_TILES_PER_BLOCK = 8
+_MOST_TILES = 128  # one warp of `select` loads a beam's summary at once
+_CHUNK = 128  # of words, whose weights a block holds at once
+_SUMMARY_WORDS = 2048  # for each block
+_SUMMARY_WARPS = 2
+_PIECES = tl.constexpr(4)
 
 
 class Logits(NamedTuple):
@@ -38,22 +45,34 @@ class Logits(NamedTuple):
     tile_width: int  # words in a tile
 
 
-def choose_tile_width(vocab_size: int) -> int:
-    """Return the narrowest tile that needs no more blocks than there are multiprocessors, so all run in one wave."""
-    chunks = triton.cdiv(vocab_size, BLOCK_COLUMNS * MULTIPROCESSORS)
-    return min(chunks * BLOCK_COLUMNS, _WIDEST_TILE)
+def choose_tile_width(vocab_size: int, narrowest: int) -> int:
+    """Return the narrowest tile that leaves `select` few enough of them."""
+    return padded(triton.cdiv(vocab_size, _MOST_TILES), narrowest)
 
 
 @triton.jit
 def _store_summary(
-    entry: tl.tensor, inside: tl.tensor, peaks: tl.tensor, masses: tl.tensor, bests: tl.tensor, tiles: tl.constexpr
+    entry: tl.tensor, inside: tl.tensor, peak: tl.tensor, mass: tl.tensor, best: tl.tensor, tiles: tl.constexpr
 ) -> None:
-    """Merge the columns of `peaks`, `masses` and `bests`, which each summarise some words, and store them."""
-    peak = tl.max(peaks, 1)
-    mass = tl.sum(masses * tl.exp(peaks - peak[:, None]), 1)
     tl.store(entry, peak, inside)
     tl.store(entry + tiles, mass, inside)
-    tl.store(entry + 2 * tiles, tl.max(bests, 1), inside)
+    tl.store(entry + 2 * tiles, best, inside)
+
+
+@triton.jit
+def _store_logits(
+    logits: tl.tensor,
+    product: tl.tensor,
+    row: tl.tensor,
+    word: tl.tensor,
+    rows: tl.tensor,
+    stride: tl.constexpr,
+    vocab_size: tl.constexpr,
+) -> tl.tensor:
+    """Store a chunk, and return it as it was rounded, so that the summary is that of the stored logits."""
+    rounded = product.to(logits.dtype.element_ty)
+    store_tile(logits, rounded, row, word, rows, stride)
+    return tl.where(word[None, :] < vocab_size, rounded.to(tl.float32), NOTHING)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -73,6 +92,7 @@ def logits_kernel(
     vocab_size: tl.constexpr,
     max_length: tl.constexpr,
     end_token: tl.constexpr,
+    stride: tl.constexpr,
     tiles: tl.constexpr,
     tile_width: tl.constexpr,
     block_rows: tl.constexpr,
@@ -80,34 +100,41 @@ def logits_kernel(
     splits: tl.constexpr,
     chained: tl.constexpr,
 ) -> None:
-    """logits [rows, vocab_size] = (the described rows) weight^T, and their summary, for a few rows.
+    """logits [rows, stride] = (the described rows) weight^T, and their summary, for a few rows.
 
-    The grid is (tiles of rows, tiles of words). A block walks its tile in chunks of `block_columns` words.
+    The grid is (tiles of rows, tiles of words). A block walks its tile in chunks of `block_columns` words. The first,
+    which is usually all, is loaded while the kernel before ends.
     """
     row = block_indices(0, block_rows)
     tile = tl.program_id(1)
     inner = inner_indices(padded_width, splits)
-    await_inputs(chained)
-    x = prepare_rows(source, 0, row, tl.arange(0, padded_width), rows, kind, beam, parts, width)
+    word = tile * tile_width + tl.arange(0, block_columns)
+    place = whole_rows(block_rows, padded_width)
     valid_row = tl.minimum(row, rows - 1)[:, None]
-    now = tl.load(position + valid_row // beam)
+    photo = valid_row // beam
+    now = load_earlier(position + photo).to(tl.int32)
+    in_force = rules_in_force(rules, photo, now, max_length, end_token)
+    penalty = word_penalty(rules, in_force, photo, word[None, :], vocab_size)
+    penalty += tl.where(word[None, :] == end_token, end_penalty(rules, photo, valid_row, now, vocab_size), 0.0)
+    norm = load_norm(source, 0, place, rows, kind, width)
+    weight_tile = load_operand(weight, word, inner, vocab_size, width, width)
+    await_inputs(chained)
+    x = prepare_rows(source, norm, 0, place, rows, kind, beam, parts, width)
 
-    peaks = tl.full((block_rows, block_columns), NOTHING, tl.float32)
-    masses = tl.zeros((block_rows, block_columns), tl.float32)
-    bests = tl.full((block_rows, block_columns), NOTHING, tl.float32)
-    for start in range(0, tile_width, block_columns):
-        word = tile * tile_width + start + tl.arange(0, block_columns)
+    peaks = _store_logits(logits, multiply(x, weight_tile, splits), row, word, rows, stride, vocab_size)
+    masses = tl.full(peaks.shape, 1.0, tl.float32)
+    bests = peaks + penalty
+    for _ in range(block_columns, tile_width, block_columns):  # the end token is always in a first chunk
+        word += block_columns
         weight_tile = load_operand(weight, word, inner, vocab_size, width, width)
-        # Round first, so that the summary is that of the stored logits.
-        rounded = multiply(x, weight_tile, splits).to(logits.dtype.element_ty)
-        store_tile(logits, rounded, row, word, rows, vocab_size)
-        chunk = tl.where(word[None, :] < vocab_size, rounded.to(tl.float32), NOTHING)
+        chunk = _store_logits(logits, multiply(x, weight_tile, splits), row, word, rows, stride, vocab_size)
         new_peaks = tl.maximum(peaks, chunk)
-        masses = masses * tl.exp(peaks - new_peaks) + tl.exp(chunk - new_peaks)
+        masses = masses * exp(peaks - new_peaks) + exp(chunk - new_peaks)
         peaks = new_peaks
-        penalty = word_penalty(rules, valid_row, now, word[None, :], beam, vocab_size, max_length, end_token)
-        bests = tl.maximum(bests, chunk + penalty)
-    _store_summary(summary + row * 3 * tiles + tile, row < rows, peaks, masses, bests, tiles)
+        bests = tl.maximum(bests, chunk + word_penalty(rules, in_force, photo, word[None, :], vocab_size))
+    peak = tl.max(peaks, 1)
+    mass = tl.sum(masses * exp(peaks - peak[:, None]), 1)
+    _store_summary(summary + row * 3 * tiles + tile, row < rows, peak, mass, tl.max(bests, 1), tiles)
 
 
 @triton.jit
@@ -126,19 +153,34 @@ def summary_kernel(
     block_tiles: tl.constexpr,
     chained: tl.constexpr,
 ) -> None:
-    """Write the summary of logits [rows, stride] that are already computed. The grid is (rows, groups of tiles)."""
-    row = tl.program_id(0)
+    """Write the summary of logits [rows, stride] that are already computed. The grid is (photos, groups of tiles).
+
+    A photo's beams share their penalties. A tile is loaded in pieces, so that most of it is reduced inside threads.
+    """
+    photo = tl.program_id(0)
     tile = block_indices(1, block_tiles)
-    word = tile[:, None] * tile_width + tl.arange(0, tile_width)[None, :]
+    piece_width: tl.constexpr = tile_width // _PIECES
+    line = tl.arange(0, _PIECES * block_tiles)[:, None]
+    first_word = (tl.program_id(1) * block_tiles + line % block_tiles) * tile_width + line // block_tiles * piece_width
+    word = first_word + tl.arange(0, piece_width)[None, :]
     await_inputs(chained)
-    x = tl.load(logits + row.to(tl.int64) * stride + word, word < stride, 0.0)
-    x = tl.where(word < vocab_size, x.to(tl.float32), NOTHING)
-    penalty = word_penalty(rules, row, tl.load(position + row // beam), word, beam, vocab_size, max_length, end_token)
-    _store_summary(summary + row * 3 * tiles + tile, tile < tiles, x, 1.0, x + penalty, tiles)
+    now = tl.load(position + photo).to(tl.int32)
+    in_force = rules_in_force(rules, photo, now, max_length, end_token)
+    penalty = word_penalty(rules, in_force, photo, word, vocab_size)
+    for beam_index in tl.range(beam, num_stages=3):
+        row = photo * beam + beam_index
+        x = tl.load(logits + row.to(tl.int64) * stride + word, word < stride, 0.0)
+        x = tl.where(word < vocab_size, x.to(tl.float32), NOTHING)
+        bests = x + penalty + tl.where(word == end_token, end_penalty(rules, photo, row, now, vocab_size), 0.0)
+        x = tl.reshape(x, (_PIECES, block_tiles, piece_width))
+        peak = tl.max(tl.max(x, 0), 1)
+        mass = tl.sum(tl.sum(exp(x - peak[None, :, None]), 0), 1)
+        best = tl.max(tl.max(tl.reshape(bests, x.shape), 0), 1)
+        _store_summary(summary + row * 3 * tiles + tile, tile < tiles, peak, mass, best, tiles)
 
 
 def _rule_constants(rules: Rules, end_token: int) -> dict[str, int]:
-    """Return the constants that `word_penalty` takes."""
+    """Return the constants that the rules' functions take."""
     return {
         "beam": rules.last.shape[1],
         "vocab_size": rules.bans.shape[1],
@@ -151,17 +193,18 @@ def summarize(values: Tensor, rules: Rules, position: Tensor, end_token: int) ->
     """Summarise logits [batch * beam, at least vocab_size] that are already computed. position is [batch]."""
     rows, stride = values.shape
     vocab_size = rules.bans.shape[1]
-    tile_width = triton.next_power_of_2(choose_tile_width(vocab_size))
+    tile_width = choose_tile_width(vocab_size, _CHUNK)
+    block_tiles = triton.cdiv(_SUMMARY_WORDS, tile_width)
     tiles = triton.cdiv(vocab_size, tile_width)
-    summary = values.new_empty(rows, 3, tiles, dtype=torch.float32)
+    summary = values.new_empty(rows, 3, padded(tiles), dtype=torch.float32)
     constants = _rule_constants(rules, end_token) | {
         "stride": stride,
-        "tiles": tiles,
+        "tiles": padded(tiles),
         "tile_width": tile_width,
-        "block_tiles": _TILES_PER_BLOCK,
+        "block_tiles": block_tiles,
     }
-    grid = (rows, triton.cdiv(tiles, _TILES_PER_BLOCK))
-    Launch(summary_kernel, grid, (values, rules, position, summary), constants)()
+    grid = (len(position), triton.cdiv(tiles, block_tiles))
+    Launch(summary_kernel, grid, (values, rules, position, summary), constants, _SUMMARY_WARPS)()
     return Logits(values, summary, tile_width)
 
 
@@ -172,12 +215,16 @@ def compute_logits(source: Rows, weight: Tensor, rules: Rules, position: Tensor,
         values = torch.nn.functional.linear(prepare(source, weight)[0], weight)
         return summarize(values, rules, position, end_token)
     vocab_size = rules.bans.shape[1]
-    tile_width = choose_tile_width(vocab_size)
+    tile = split_tile(width, weight)
+    if weight.element_size() == 2:  # the tile is wide enough to give each warp columns of its own
+        tile |= {"block_columns": _CHUNK, "splits": 1}
+    tile_width = choose_tile_width(vocab_size, tile["block_columns"])
     tiles = triton.cdiv(vocab_size, tile_width)
-    values = weight.new_empty(rows, vocab_size)
-    summary = weight.new_empty(rows, 3, tiles, dtype=torch.float32)
-    constants = layout_of(source) | split_tile(width)
-    constants |= _rule_constants(rules, end_token) | {"tiles": tiles, "tile_width": tile_width}
-    grid = (triton.cdiv(rows, BLOCK_ROWS), tiles)
-    launch_split(logits_kernel, grid, (source, weight, rules, position, values, summary, rows), constants)
+    values = weight.new_empty(rows, tiles * tile_width)
+    summary = weight.new_empty(rows, 3, padded(tiles), dtype=torch.float32)
+    constants = layout_of(source) | tile | _rule_constants(rules, end_token)
+    constants |= {"stride": values.stride(0), "tiles": padded(tiles), "tile_width": tile_width}
+    grid = (triton.cdiv(rows, tile["block_rows"]), tiles)
+    arguments = (source, weight, rules, position, values, summary, rows)
+    Launch(logits_kernel, grid, arguments, constants, WARPS, stages=1, registers=MOST_REGISTERS)()
     return Logits(values, summary, tile_width)

@@ -1,0 +1,1 @@
+"""Token merging in a vision tower. Its reference is `capkit.extractors.token_merging`."""
