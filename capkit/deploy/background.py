@@ -33,8 +33,9 @@ def exporting_captioner(pipeline: Pipeline, precision: Precision) -> Iterator[No
     """
     arguments = [str(pipeline.require_model()), str(pipeline.beam), precision]
     command = [sys.executable, "-P", "-m", __name__, *arguments]
+    environment = child_environment() | {"OMP_NUM_THREADS": "1"}  # the other cores are for the extractor
     silent = subprocess.DEVNULL
-    with subprocess.Popen(command, stdin=silent, stdout=silent, stderr=silent, env=child_environment()) as child:
+    with subprocess.Popen(command, stdin=silent, stdout=silent, stderr=silent, env=environment) as child:
         try:
             yield
         finally:

@@ -85,6 +85,8 @@ class OnnxRuntime(GraphRuntime):
         options.intra_op_num_threads = threads
         # Each stage has its own threads, which would otherwise spin on the cores that the next stage needs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        # A thread that spins for longer gains nothing on idle cores, and on busy ones delays the thread it waits for.
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "100")
         disabled = _SLOW_CPU_FUSIONS if self.memory.kind == "cpu" else None
         try:
             session = self.api.InferenceSession(
