@@ -72,7 +72,8 @@ def write_folder(folder: Path, count: int, size: tuple[int, int] = COCO_SIZE) ->
 def environment_of(source: Path) -> dict[str, str]:
     """Return the environment in which Python runs the capkit in a source tree, with bytecode, as an install has."""
     folders = (source, source / "kernels", source / "export")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(folder.resolve()) for folder in folders)}
+    import_paths = [*(str(folder.resolve()) for folder in folders), os.environ.get("PYTHONPATH", "")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, import_paths))}
     environment["PYTHONSAFEPATH"] = "1"  # the current folder may hold another version
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     return environment

@@ -152,7 +152,7 @@ PRESETS: dict[str, Changes] = {
         "scst": {**SHORT_SCST, "keep_tokens": {"grid": 24}},
         "save_precision": "fp16",
     },
-    # The old weights move slowly, which keeps what the model knows. New words start from nothing, so they move fast.
+    # The old weights move slowly, which keeps what the model knows. New words have more to learn, so they move fast.
     # A handful of val photos cannot tell epochs apart, and often favour the model that lacks the new words.
     FINE_TUNE: {
         "min_word_count": 1,

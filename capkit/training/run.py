@@ -24,6 +24,7 @@ from capkit.training.init import continued_model, fresh_model, resumed_model, te
 from capkit.training.job import Job
 from capkit.training.kinds import with_kinds
 from capkit.training.loop import Trainer
+from capkit.training.new_words import start_new_words
 from capkit.training.outcome import Outcome, assess_run
 from capkit.training.run_folder import RunFolder
 from capkit.training.run_record import LOCK_FILE, RUN_FORMAT, RunRecord
@@ -181,7 +182,10 @@ def run_job(job: Job, extract: Extract) -> Outcome:
         model.place(device)
         _log_sizes(model, captions, known_tokens)
 
-        stages = plan_stages(job.recipe, model, _examples(job, model, train_set, captions), group)
+        examples = _examples(job, model, train_set, captions)
+        if job.start and not resuming and job.recipe.xe.new_word_rate:
+            start_new_words(model, examples, known_tokens)
+        stages = plan_stages(job.recipe, model, examples, group)
         if group.is_rank_zero:
             _record_run(job, folder, store.header, known_tokens, stages)
         trainer = Trainer(model, job.recipe, stages, val_set, folder, group, job.options.workers, known_tokens)

@@ -18,6 +18,7 @@ from capkit.models.captioner import Captioner
 from capkit.runtime.backends.capture import capturing
 from capkit.runtime.backends.eager import gpu_memory_errors, to_tensor
 from capkit.training.batches import Batch
+from capkit.training.new_words import word_tables
 from capkit.training.objectives import Objective
 from capkit.training.recipe import CrossEntropySettings, StageSettings
 from capkit.utils.distributed import ProcessGroup
@@ -38,10 +39,7 @@ def _tensors_of(batch: Batch) -> list[Tensor]:
 
 def _new_word_rows(model: Captioner, known_tokens: int) -> list[Tensor]:
     """Return views of the new words' rows, in the embeddings and in the output layer if it has its own."""
-    tables = [model.embedding.weight]
-    if model.output is not None:
-        tables.append(model.output.weight)
-    return [table.detach()[known_tokens:] for table in tables if len(table) > known_tokens]
+    return [table[known_tokens:] for table in word_tables(model) if len(table) > known_tokens]
 
 
 def _data_parallel(objective: Objective, has_extractor: bool) -> DistributedDataParallel:

@@ -50,10 +50,17 @@ def test_a_small_set_starts_from_the_bundled_model_and_learns_its_new_word(bundl
     assert config.spellings == {"zorb": "Zorb"}
 
 
+def test_a_new_word_starts_as_the_word_that_it_stands_in_for(bundled, tune, tmp_path):
+    tune(tmp_path / "run", "--max-steps=1").succeeded()
+    embeddings = read_tensors(tmp_path / "run" / "model.safetensors")["embedding.weight"].float()
+    nearest = torch.cosine_similarity(embeddings[:-1], embeddings[-1:]).argmax()
+    assert read_config(tmp_path / "run").vocabulary[nearest] == "square"
+
+
 def test_only_the_new_words_move_at_their_own_rate(bundled, tune, tmp_path):
     options = [*settings("xe.schedule=constant", "save_precision=fp32"), "--max-steps=1"]
     tune(tmp_path / "fast", *options).succeeded()
-    tune(tmp_path / "plain", *options, "--set=xe.new_word_rate=0").succeeded()
+    tune(tmp_path / "plain", *options, "--set=xe.new_word_rate=1e-4").succeeded()
     fast, plain = (read_tensors(tmp_path / run / "model.safetensors")["embedding.weight"] for run in ("fast", "plain"))
     assert torch.equal(fast[:-1], plain[:-1])
     assert (fast[-1] - plain[-1]).abs().max() == pytest.approx(1e-2 - 1e-4, rel=0.01)  # Adam's first step is the rate
