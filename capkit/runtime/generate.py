@@ -130,7 +130,7 @@ def run_search(
         if forced:
             continue
         finished = runtime.finished()
-        is_done = finished.all(axis=1) if all_beams else finished[:, 0]
+        is_done = np.asarray(finished.all(axis=1)) if all_beams else finished[:, 0]
         if is_done.all():
             return
         runtime.retire(is_done)

@@ -98,7 +98,7 @@ def plan_borrowing(
     counts = np.array([len(group) for group in captions])
     lender_photos = np.flatnonzero(counts >= counts.mean())
     lender_count = len(lender_photos)
-    groups = [*(captions[photo] for photo in lender_photos), *extra_captions]
+    groups = [*(captions[photo] for photo in lender_photos.tolist()), *extra_captions]
     embeddings = _mean_embeddings(groups, embed).to(device)
     embeddings -= embeddings[:lender_count].mean(0)
 
