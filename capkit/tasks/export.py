@@ -99,7 +99,7 @@ def export(
     Args:
         model: A model, run or export folder. By default CAPKIT_MODEL, or else the bundled model.
         out: The folder to write.
-        trt: Also build TensorRT engines, and with them fp32 graphs for machines that have no GPU.
+        trt: Also build TensorRT engines, and with them the default graphs for machines that have no GPU.
         arch: The GPU to build for, such as "sm80". By default the one that is here, or else an A100.
         precisions: Any of fp32, fp16, bf16 and int8. By default fp32, and for a model on `siglip2` also int8. With
             `trt`, by default fp16.
@@ -120,7 +120,8 @@ def export(
     engine_precisions = _engine_precisions(named_precisions, source) if trt else []
     copy_all = not named_precisions or model_folder.resolve() == out_folder.resolve()
     graph_precisions = _graph_precisions(engine_precisions or named_precisions, trt, source, copy_all)
-    if source is None and not named_precisions and not trt and is_made_for_int8(request.pipeline.extractor):
+    has_default_cpu_graphs = source is None and (trt or not named_precisions)
+    if has_default_cpu_graphs and is_made_for_int8(request.pipeline.extractor) and "int8" not in graph_precisions:
         graph_precisions.append("int8")  # so that the export captions as its model does
     splits_file = model_folder / SPLITS_FILE  # it lets `eval` of the export tell which photos were trained on
     job = ExportJob(

@@ -10,6 +10,7 @@ import pytest
 import capkit
 from capkit.deploy.graphs import Tracer
 from capkit.runtime.manifest import Export
+from capkit.utils.devices import has_fast_int8
 from tests.deploy.doubles import needs_no_gpu, without_gpu
 
 pytestmark = needs_no_gpu
@@ -28,7 +29,7 @@ def test_the_engines_are_built_once_and_every_later_command_uses_them(
     assert "times as fast as torch" in exported.succeeded()
     next_command = shlex.split(exported.succeeded().splitlines()[-1].removeprefix("Next: "))
     assert f"Exporting {toy_run} to my export." in exported.err
-    assert list(Export.read(tmp_path / "my export").manifest.graphs) == ["fp16", "fp32"]
+    assert list(Export.read(tmp_path / "my export").manifest.graphs) == ["fp16", "fp32", "int8"]
     work_done = (builder.call_count, trials.call_count)
     assert work_done == (5, 2)  # three engines, two more with plugins, and a check of each set
 
@@ -47,7 +48,7 @@ def test_the_engines_are_built_once_and_every_later_command_uses_them(
             for options in ([], ["--model", "my export"]):
                 captioned = cli("caption", photo, *options)
                 assert captioned.succeeded() == "a red square on grey\n"
-                assert "with onnx on cpu in fp32" in captioned.err
+                assert f"with onnx on cpu in {'int8' if has_fast_int8() else 'fp32'}" in captioned.err
             cli("export", "--out", "my export", "--precision=fp16").succeeded()
         assert len(Export.read(tmp_path / "my export").manifest.engines) == 1
     tracing.assert_not_called()
