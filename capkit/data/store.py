@@ -320,6 +320,11 @@ def partial_path(out: Path) -> Path:
     return out.with_name(out.name + ".partial")
 
 
+def store_being_filled(out: Path) -> Path:
+    """Return the file that holds what has been extracted for `out` so far, whether or not it exists."""
+    return out if out.exists() else partial_path(out)
+
+
 @contextmanager
 def filling_store(
     out: Path, header: StoreHeader, photos: Sequence[Photo], dataset: Dataset | None = None
@@ -329,7 +334,7 @@ def filling_store(
     Given the photos' `dataset`, the rows of photos that have been replaced are emptied first, and so are lacking too.
     """
     with exclusive(out.with_name(f".{out.name}.lock"), out):
-        target = out if out.exists() else partial_path(out)
+        target = store_being_filled(out)
         if not target.exists():
             create_store(target, header, sorted(photo.name for photo in photos))
         store = FeatureStore(target)

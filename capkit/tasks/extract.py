@@ -22,7 +22,7 @@ from capkit.data.store import (
     filling_store,
     fits_float16,
     is_own_store,
-    partial_path,
+    store_being_filled,
     write_rows,
 )
 from capkit.errors import CapkitError, PhotoError, UnavailableError
@@ -89,13 +89,8 @@ def extract(
     return _extract_on_runtime(found, out, spec, runtime, device, precision, batch)
 
 
-def _store_being_filled(out: Path) -> Path:
-    """Return the file that holds what has been extracted so far, whether or not it exists."""
-    return out if out.exists() else partial_path(out)
-
-
 def _default_extractor(out: Path) -> str:
-    store = _store_being_filled(out)
+    store = store_being_filled(out)
     stored = FeatureStore(store).header.extractor if is_own_store(store) else None
     return stored.name if stored else DEFAULT_EXTRACTOR
 
@@ -126,7 +121,7 @@ def _parse_settings(assignments: Sequence[str], extractor: str) -> VisionSetting
 
 def _check_store_path(out: Path, dataset: Dataset) -> None:
     """Refuse an `out` that is an input, or any file but a store of capkit's."""
-    target = _store_being_filled(out)
+    target = store_being_filled(out)
     if target.exists() and not is_own_store(target):
         check_outputs({"--out": target}, dataset.input_files(), overwrite=True)
         raise CapkitError(f"{target} exists, and is not a store written by `capkit extract`. Choose another --out.")
