@@ -11,7 +11,7 @@ from torch import Tensor
 from capkit_kernels.launch import Launch
 from capkit_kernels.lcpm import reference
 from capkit_kernels.projection.kernel import project_in_one_launch
-from capkit_kernels.projection.product import partial_products
+from capkit_kernels.projection.product import MOST_ROWS, partial_products
 from capkit_kernels.projection.rows import Normed, fits_on_chip
 from capkit_kernels.tiles import (
     SMALLEST_TILE,
@@ -29,7 +29,6 @@ from capkit_kernels.tiles import (
     store_tile,
 )
 
-_MOST_ROWS = 128  # the tokens of two photos; more give cuBLAS enough to fill the GPU
 _PLUGIN_FEW_ROWS = 256
 _PLUGIN_BLOCK_COLUMNS = 64
 _PLUGIN_WARPS = 8
@@ -38,7 +37,7 @@ _PLUGIN_WARPS = 8
 def lcpm(x: Tensor, *parameters: Tensor) -> Tensor:
     """Compute `reference.lcpm` in two launches, or with torch if the rows are many or too wide for a block."""
     rows, width = x.shape
-    if rows > _MOST_ROWS or not fits_on_chip(width, x.element_size()):
+    if rows > MOST_ROWS or not fits_on_chip(width, x.element_size()):
         return reference.lcpm(x, *parameters)
     in_weight, in_bias, norm_weight, norm_bias, out_weight, out_bias = (tensor.contiguous() for tensor in parameters)
     halves = partial_products(x.contiguous()[None], in_weight[None], parts=2)
