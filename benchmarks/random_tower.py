@@ -1,6 +1,6 @@
-"""Build the `siglip2` extractor with seeded random weights and no checkpoint, for timing and compiling its kernels."""
+"""Build the `siglip2` extractor with seeded random weights, for timing and compiling its kernels."""
 
-from unittest import mock
+import tempfile
 
 import torch
 
@@ -24,6 +24,7 @@ def random_tower(
         patch_size=patch_size,
     )
     torch.manual_seed(0)
-    with mock.patch.object(siglip2, "load_pretrained", return_value=transformers.SiglipVisionModel(config)):
-        backbone = siglip2.MergingSiglip("random", VisionSettings())
+    with tempfile.TemporaryDirectory() as checkpoint:
+        transformers.SiglipVisionModel(config).save_pretrained(checkpoint)
+        backbone = siglip2.MergingSiglip(checkpoint, VisionSettings())
     return Extractor({"siglip2": backbone}).eval().requires_grad_(False)

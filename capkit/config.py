@@ -109,6 +109,14 @@ class PartSpec(Settings, frozen=True):
         if self.name not in REGISTRY:
             raise ValueError(f"this capkit has no extractor named {self.name!r}")
 
+    def require_fingerprint(self, found: str) -> None:
+        """Raise unless the weights that were read from the checkpoint, with this fingerprint, are the right ones."""
+        if found != self.fingerprint:
+            raise CapkitError(
+                f"The weights in {self.checkpoint} are not those whose features this model was trained on, "
+                "so its captions would be nonsense. Give the original checkpoint with --weights."
+            )
+
 
 class Tuning(Settings, frozen=True):
     """Where a tuned extractor's weights are: in its model's own file.

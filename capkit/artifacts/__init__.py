@@ -2,9 +2,12 @@
 
 manifest        describes an export, and opens its files
 cache           finds a model's graphs, in the cache or in an export that was made here
-on_demand       traces the missing ones into the cache
+on_demand       makes the missing ones into the cache
 folder          writes an export folder safely
 graphs          traces a model's stages into ONNX graphs
+shipped         reads the traces that come with capkit, and fills in their weights
+optimize        turns a trace into the graph of one precision
+rotation        prepares a SigLIP tower's graph for int8
 verify          checks any runtime against what torch computes
 engines         builds TensorRT engines from the graphs
 engine_trial    checks and times engines in a process of their own

@@ -37,7 +37,6 @@ from capkit.artifacts.manifest import (
     is_export,
     portable_config,
 )
-from capkit.artifacts.on_demand import is_for_one_photo
 from capkit.config import Precision, read_config
 from capkit.errors import CapkitError, OutOfMemoryError, UnavailableError, some_of
 from capkit.runtime.interface import Stage
@@ -243,8 +242,7 @@ def _copy_cached_graphs(pipeline: Pipeline, precision: Precision, temporary: Pat
     """Copy the graphs that captioning has left in the cache into `temporary`, and return them."""
     graphs = {}
     for stage in pipeline.stages:
-        part = pipeline.only([stage])
-        cached = None if is_for_one_photo(part, precision) else find_cached_export(part, precision)
+        cached = find_cached_export(pipeline.only([stage]), precision)
         if cached:
             log.info("Copying the %s in %s from the cache.", stage, precision)
             graphs[stage] = cached.manifest.graphs[precision].stages[stage]

@@ -170,7 +170,7 @@ class Manifest(Settings, frozen=True):
     """The whole of `manifest.json`."""
 
     format_version: int
-    model: ModelConfig | None  # None in a cache entry that only extracts
+    model: ModelConfig | None  # None in a cache entry that is not for engines
     extractor: ExtractorSpec | None
     weights_sha256: str | None  # of the model's weights file
     beam: Beam

@@ -19,8 +19,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from capkit.artifacts.manifest import Agreement, Export
-from capkit.config import SAMPLE_PHOTO, ExtractorSpec, ModelConfig, Precision, SourceSpec, read_config
+from capkit import __version__
+from capkit.artifacts.manifest import (
+    EXPORT_FORMAT,
+    REFERENCE_FILE,
+    Agreement,
+    Export,
+    Manifest,
+    StoredFile,
+    portable_config,
+)
+from capkit.config import SAMPLE_PHOTO, WEIGHTS_FILE, ExtractorSpec, ModelConfig, Precision, SourceSpec, read_config
 from capkit.decoding.controls import Controls
 from capkit.decoding.search import run_search
 from capkit.errors import DisagreementError
@@ -29,6 +38,7 @@ from capkit.media.images import load_pixels
 from capkit.runtime.interface import BEAM_STATE, CONTROL_NAMES, Runtime, Stage
 from capkit.runtime.pipeline import Pipeline
 from capkit.text.vocabulary import IMPOSSIBLE, UNKNOWN
+from capkit.utils.cache import remembered_digest
 
 Reference = dict[str, np.ndarray]
 
@@ -153,10 +163,25 @@ def record_with_torch(pipeline: Pipeline, modules: Callable[[Stage], Any] | None
     return reference
 
 
-def write_reference(path: Path, reference: Reference) -> None:
-    """Write a reference as a safetensors file."""
+def new_export(
+    pipeline: Pipeline, folder: Path, max_batch: int, reference: Reference, versions: dict[str, str]
+) -> Export:
+    """Write a reference into `folder`, and return an export of the pipeline that has no graphs yet."""
+    reference_file = folder / REFERENCE_FILE
     contiguous = {name: np.ascontiguousarray(array) for name, array in reference.items()}
-    path.write_bytes(safetensors.numpy.save(contiguous))
+    reference_file.write_bytes(safetensors.numpy.save(contiguous))
+    manifest = Manifest(
+        format_version=EXPORT_FORMAT,
+        model=portable_config(read_config(pipeline.model)) if pipeline.model else None,
+        extractor=pipeline.extractor and pipeline.extractor.portable(),
+        weights_sha256=remembered_digest(pipeline.model / WEIGHTS_FILE) if pipeline.model else None,
+        beam=pipeline.beam,
+        max_batch=max_batch,
+        versions={"capkit": __version__} | versions,
+        reference=StoredFile.of(reference_file, folder),
+        graphs={},
+    )
+    return Export(folder, manifest)
 
 
 def reference_of(export: Export, precision: Precision) -> Reference:

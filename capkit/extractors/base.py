@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from capkit.config import SourceSpec
 from capkit.features import Features, Source
+from capkit.utils.cache import fingerprint_of_arrays
 
 GRID_SIDE = 7
 GRID_TOKENS = GRID_SIDE * GRID_SIDE
@@ -25,9 +26,9 @@ def tensor_digest(tensor: Tensor) -> bytes:
 
 
 def fingerprint_of(module: nn.Module) -> str:
-    """Return a digest of a module's weights. It leaves out their names, which change with transformers' version."""
-    digests = [tensor_digest(tensor) for tensor in module.state_dict().values() if tensor.is_floating_point()]
-    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+    """Return the fingerprint of a module's weights."""
+    tensors = module.state_dict().values()
+    return fingerprint_of_arrays(tensor.contiguous().numpy() for tensor in tensors if tensor.is_floating_point())
 
 
 def resize_matrix(source: int, target: int, start: float = 0, end: float = 1) -> Tensor:
@@ -74,12 +75,6 @@ class Backbone(nn.Module, ABC):
         """Return a digest of the pretrained weights, which a model stores so as to refuse any others."""
         return fingerprint_of(self)
 
-    def prepare_for_int8(self) -> None:
-        """Change, in place, into a form that gives the same features and loses less when it is quantised.
-
-        Export calls this on a copy. Most backbones have no such form.
-        """
-
     def normalise(self, images: Tensor) -> Tensor:
         """Scale images [batch, 3, size, size] from 0 to 255 to what the network expects, in its dtype."""
         channels = []
@@ -115,11 +110,6 @@ class Extractor(nn.Module):
                 self._output_names[name, source.name] = output_name
                 sources.append(replace(source, name=output_name))
         self.sources = tuple(sources)
-
-    def prepare_for_int8(self) -> None:
-        """Change each backbone, in place, into the form that int8 rounds best."""
-        for backbone in self.backbones.values():
-            backbone.prepare_for_int8()
 
     def forward(self, pixels: Tensor) -> Features:
         """Compute the features of uint8 pixels [batch, size, size, 3]."""

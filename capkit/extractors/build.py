@@ -62,11 +62,7 @@ def load_pretrained_extractor(spec: ExtractorSpec) -> Extractor:
     checkpoints = {part.name: part.checkpoint for part in spec.parts}
     found, extractor = _build(checkpoints, spec.settings)
     for expected_part, found_part in zip(spec.parts, found.parts, strict=True):
-        if found_part.fingerprint != expected_part.fingerprint:
-            raise CapkitError(
-                f"The weights in {expected_part.checkpoint} are not those whose features this model was trained on, "
-                "so its captions would be nonsense. Give the original checkpoint with --weights."
-            )
+        expected_part.require_fingerprint(found_part.fingerprint)
     if found.preprocessing != spec.preprocessing or found.sources != spec.sources:
         raise CapkitError(f"The {spec.name} extractor does not have the sizes that the model's config.json gives it.")
     return extractor

@@ -7,13 +7,15 @@ import logging
 import os
 import shutil
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import filelock
 import huggingface_hub
+import numpy as np
+import safetensors
 
 from capkit.errors import CapkitError
 from capkit.extractors.partial_download import NoSuchPartError, download_tensors
@@ -167,22 +169,31 @@ def _from_pretrained(model_class: Any, checkpoint: str, folder: Path, options: d
     return model
 
 
-def load_pretrained(
-    checkpoint: str, classes: Mapping[str, str], attention: str = "sdpa", part: str | None = None
-) -> Any:
+@contextmanager
+def naming_a_bad_checkpoint(checkpoint: str) -> Iterator[None]:
+    """Turn whatever goes wrong while the block loads a checkpoint into a CapkitError."""
+    try:
+        yield
+    except (CapkitError, ModuleNotFoundError, MemoryError):
+        raise
+    except Exception as error:  # transformers and safetensors share no error class
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).strip().partition("\n")[0]
+        raise CapkitError(f"Cannot load {checkpoint}: {cause}") from error
+
+
+def load_pretrained(checkpoint: str, classes: Mapping[str, str], attention: str = "sdpa") -> Any:
     """Load a checkpoint with transformers, in float32, frozen and in evaluation mode.
 
     `classes` names the transformers class to load for each family of model that will do, such as
     `{"resnet": "ResNetModel"}`. `attention` is transformers' attention implementation. It is always given, since the
-    checkpoint's config could otherwise choose one that is code from the hub. `part` names the one submodule that the
-    class loads, such as `vision_model`, so that the rest need not be downloaded.
+    checkpoint's config could otherwise choose one that is code from the hub.
     """
     config_file = checkpoint_file(checkpoint, "config.json")
     import transformers
 
     transformers.logging.set_verbosity_error()  # it would list the other tower's weights as unused
     transformers.logging.disable_progress_bar()
-    try:
+    with naming_a_bad_checkpoint(checkpoint):
         config = decode_json(config_file.read_bytes())
         family = config.get("model_type", "timm").partition("_")[0]
         if family not in classes:
@@ -190,11 +201,26 @@ def load_pretrained(
         options: dict[str, Any] = {"attn_implementation": attention}
         if family == "clip" and "projection_dim" in config:  # each tower's own setting is often a wrong default
             options["projection_dim"] = config["projection_dim"]
-        folder = _folder_with_part(checkpoint, config_file.parent, part) if part else config_file.parent
-        model = _from_pretrained(getattr(transformers, classes[family]), checkpoint, folder, options)
-    except CapkitError:
-        raise
-    except Exception as error:  # transformers and safetensors share no error class
-        cause = str(error).strip().partition("\n")[0]
-        raise CapkitError(f"Cannot load {checkpoint}: {cause}") from error
+        model = _from_pretrained(getattr(transformers, classes[family]), checkpoint, config_file.parent, options)
     return model.eval().requires_grad_(False)
+
+
+def read_arrays(
+    checkpoint: str, classes: Mapping[str, str], part: str, rename: Callable[[str], str | None]
+) -> dict[str, np.ndarray]:
+    """Return the weights of a checkpoint's submodule `part` in float32, under the names that `rename` gives them.
+
+    Those for which it gives None are left out. A float32 safetensors file, as the default checkpoints are, is read
+    without torch. Shards, pickles and other types go through `load_pretrained`, which takes `classes`.
+    """
+    folder = _folder_with_part(checkpoint, checkpoint_file(checkpoint, "config.json").parent, part)
+    file = folder / _WEIGHT_FILES[0]
+    if not file.is_file() and checkpoint in _REVISIONS:  # a mirror of the hub need not serve parts of a file
+        file = checkpoint_file(checkpoint, file.name)
+    if file.is_file():
+        with safetensors.safe_open(file, "numpy") as stored:
+            new_names = {name: new_name for name in stored.keys() if (new_name := rename(name))}  # noqa: SIM118
+            if all(stored.get_slice(name).get_dtype() == "F32" for name in new_names):
+                return {new_name: stored.get_tensor(name) for name, new_name in new_names.items()}
+    tensors = load_pretrained(str(folder) if _has_weights(folder) else checkpoint, classes).state_dict()
+    return {new_name: tensor.numpy() for name, tensor in tensors.items() if (new_name := rename(name))}

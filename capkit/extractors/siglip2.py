@@ -1,31 +1,28 @@
 """The `siglip2` extractor: SigLIP 2's vision tower (Tschannen et al., 2025), with its tokens merged down to 49.
 
-The tower is written out here, because merging happens inside its layers. transformers only reads the checkpoint.
+The tower is written out here, because merging happens inside its layers. `siglip2_checkpoint.py` reads its weights.
 Models are trained on exactly these features, so another way of merging needs another name in the registry.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from capkit.config import SourceSpec, VisionSettings
-from capkit.errors import CapkitError
-from capkit.extractors.base import GRID_TOKENS, Backbone, fingerprint_of, unmasked
+from capkit.extractors.base import GRID_TOKENS, Backbone, unmasked
 from capkit.extractors.contrastive import SIGLIP_MEAN, SIGLIP_STD
-from capkit.extractors.hub import load_pretrained
-from capkit.extractors.rotation import Rotation, fold_norm, rotate_inputs, rotate_outputs
+from capkit.extractors.hub import naming_a_bad_checkpoint
+from capkit.extractors.siglip2_checkpoint import TowerConfig, read_tower
 from capkit.extractors.token_merging import match_tokens, membership, merge_schedule, merge_tokens
 from capkit.features import Features
 
-# Submodules have the names that their weights have in SigLIP's checkpoints. `config` is a SiglipVisionConfig.
+# Submodules have the names that their weights have in SigLIP's checkpoints. `artifacts/rotation.py` relies on them.
 
 
 class _Embeddings(nn.Module):
     """Cuts an image into patches, and makes a token of each."""
 
-    def __init__(self, config: Any, patches: int) -> None:
+    def __init__(self, config: TowerConfig, patches: int) -> None:
         super().__init__()
         self.patch_embedding = nn.Conv2d(3, config.hidden_size, config.patch_size, stride=config.patch_size)
         self.position_embedding = nn.Embedding(patches, config.hidden_size)
@@ -35,7 +32,7 @@ class _Embeddings(nn.Module):
 
 
 class _FeedForward(nn.Module):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: TowerConfig) -> None:
         super().__init__()
         self.fc1 = nn.Linear(config.hidden_size, config.intermediate_size)
         self.fc2 = nn.Linear(config.intermediate_size, config.hidden_size)
@@ -47,7 +44,7 @@ class _FeedForward(nn.Module):
 class _SelfAttention(nn.Module):
     """Self-attention in which a merged token counts as often as it has patches."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: TowerConfig) -> None:
         super().__init__()
         self.heads = config.num_attention_heads
         self.qkv_proj = nn.Linear(config.hidden_size, 3 * config.hidden_size)
@@ -61,25 +58,17 @@ class _SelfAttention(nn.Module):
         attended = functional.scaled_dot_product_attention(queries, keys, values, bias)
         return self.out_proj(attended.transpose(1, 2).flatten(2)), keys
 
-    def rotate_values(self) -> None:
-        """Rotate each head's values, and turn them back in the output's weights."""
-        width = self.out_proj.in_features
-        rotation = Rotation.of_width(width // self.heads)
-        rotate_outputs(self.qkv_proj, rotation, start=2 * width)
-        rotate_inputs(self.out_proj, rotation)
-
 
 class _Layer(nn.Module):
     """A pre-norm Transformer layer that merges tokens between its attention and its feed-forward block."""
 
-    def __init__(self, config: Any, merges: int) -> None:
+    def __init__(self, config: TowerConfig, merges: int) -> None:
         super().__init__()
         self.merges = merges
-        self.layer_norm1: Any = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+        self.layer_norm1 = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
         self.self_attn = _SelfAttention(config)
-        self.layer_norm2: Any = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+        self.layer_norm2 = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
         self.mlp = _FeedForward(config)
-        self.output_rotation: nn.Module = nn.Identity()  # only int8 has one
 
     def forward(self, tokens: Tensor, sizes: Tensor, token_of_patch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Advance the tokens [batch, tokens, width], their sizes [batch, tokens] and each patch's token."""
@@ -90,30 +79,13 @@ class _Layer(nn.Module):
             tokens, sizes = merge_tokens(tokens, sizes, destinations, tokens.shape[1] - self.merges)
             token_of_patch = destinations.gather(1, token_of_patch)
         tokens = tokens + self.mlp(self.layer_norm2(tokens))
-        return self.output_rotation(tokens), sizes, token_of_patch
-
-    def start_rotating(self, rotation: Rotation) -> None:
-        """Take plain tokens and give rotated ones. Each norm's output is rotated as it is computed."""
-        self.layer_norm1 = nn.Sequential(self.layer_norm1, rotation)
-        self.layer_norm2 = nn.Sequential(self.layer_norm2, rotation)
-        rotate_inputs(self.self_attn.qkv_proj, rotation)
-        rotate_inputs(self.mlp.fc1, rotation)
-        self.output_rotation = rotation
-
-    def work_rotated(self, rotation: Rotation) -> None:
-        """Take and give rotated tokens. Only the weights change."""
-        self.layer_norm1 = fold_norm(self.layer_norm1, self.self_attn.qkv_proj)
-        self.layer_norm2 = fold_norm(self.layer_norm2, self.mlp.fc1)
-        rotate_inputs(self.self_attn.qkv_proj, rotation)
-        rotate_inputs(self.mlp.fc1, rotation)
-        rotate_outputs(self.self_attn.out_proj, rotation)
-        rotate_outputs(self.mlp.fc2, rotation)
+        return tokens, sizes, token_of_patch
 
 
 class _PoolingHead(nn.Module):
     """Pools the tokens into the embedding that the text tower shares, by attention from one learned query."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: TowerConfig) -> None:
         super().__init__()
         self.probe = nn.Parameter(torch.empty(1, 1, config.hidden_size))
         self.attention = nn.MultiheadAttention(config.hidden_size, config.num_attention_heads)  # only for its weights
@@ -145,22 +117,6 @@ class _PoolingHead(nn.Module):
         return pooled + self.mlp(self.layernorm(pooled))
 
 
-def _fused_weights(tower: nn.Module, layers: int) -> dict[str, Tensor]:
-    """Return a transformers tower's weights under `MergingSiglip`'s names.
-
-    Queries, keys and values get one matrix. No value is changed, so `stable_names` are the same on every machine.
-    """
-    weights = {}
-    for name, tensor in tower.state_dict().items():
-        weights[name.removeprefix("vision_model.").removeprefix("encoder.")] = tensor
-    for layer in range(layers):
-        prefix = f"layers.{layer}.self_attn"
-        for kind in ("weight", "bias"):
-            separate = [weights.pop(f"{prefix}.{projection}.{kind}") for projection in ("q_proj", "k_proj", "v_proj")]
-            weights[f"{prefix}.qkv_proj.{kind}"] = torch.cat(separate)
-    return weights
-
-
 class MergingSiglip(Backbone):
     """Gives the pooled token, and 49 merged tokens with the patches that each covers.
 
@@ -169,11 +125,7 @@ class MergingSiglip(Backbone):
 
     def __init__(self, checkpoint: str, settings: VisionSettings) -> None:
         super().__init__(SIGLIP_MEAN, SIGLIP_STD)
-        tower = load_pretrained(checkpoint, {"siglip": "SiglipVisionModel"}, part="vision_model")
-        config = tower.config
-        if config.hidden_act != "gelu_pytorch_tanh" or not getattr(config, "vision_use_head", True):
-            raise CapkitError(f"The siglip2 extractor needs SigLIP's own GELU and pooling head, unlike {checkpoint}.")
-        self._fingerprint = fingerprint_of(tower)  # of the weights as they are published, before any are fused
+        config, weights, self._fingerprint = read_tower(checkpoint)
         self.size = config.image_size
         patches = (config.image_size // config.patch_size) ** 2
         self.token_count = min(patches, GRID_TOKENS)
@@ -181,9 +133,10 @@ class MergingSiglip(Backbone):
         with torch.device("meta"):  # without memory or random values: the checkpoint's tensors take their place
             self.embeddings = _Embeddings(config, patches)
             self.layers = nn.ModuleList(_Layer(config, merges) for merges in schedule)
-            self.post_layernorm: nn.Module = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+            self.post_layernorm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
             self.head = _PoolingHead(config)
-        self.load_state_dict(_fused_weights(tower, config.num_hidden_layers), assign=True)
+        with naming_a_bad_checkpoint(checkpoint):
+            self.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()}, assign=True)
         self.sources = (
             SourceSpec("pooled", 1, config.hidden_size),
             SourceSpec("grid", self.token_count, config.hidden_size, patches=patches),
@@ -191,21 +144,6 @@ class MergingSiglip(Backbone):
 
     def fingerprint(self) -> str:
         return self._fingerprint
-
-    def prepare_for_int8(self) -> None:
-        """Rotate the tokens between the first layer and the last norm.
-
-        The first layer's norms mute the large channels of the position embeddings. Rotated before those norms, these
-        channels would drown the rest.
-        """
-        layers: list[Any] = list(self.layers)
-        rotation = Rotation.of_width(self.sources[0].width)
-        layers[0].start_rotating(rotation)
-        for layer in layers[1:]:
-            layer.work_rotated(rotation)
-        for layer in layers:
-            layer.self_attn.rotate_values()
-        self.post_layernorm = nn.Sequential(rotation.inverse(), self.post_layernorm)
 
     def forward(self, images: Tensor) -> Features:
         tokens = self.embeddings(self.normalise(images))

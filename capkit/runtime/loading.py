@@ -242,12 +242,13 @@ def _open_onnx(pipeline: Pipeline, options: LoadOptions) -> Runtime:
 
     missing = [stage for stage in pipeline.stages if stage not in exports]
     if missing:
-        from capkit.artifacts.on_demand import make_graphs
+        from capkit.artifacts.on_demand import cached_export
         from capkit.runtime.backends.onnx_probe import require_onnx_works
 
         if device != "cpu":
             require_onnx_works(runtime.memory)  # a missing CUDA library shows only when a graph runs
-        exports.update(make_graphs(pipeline, precision, missing))
+        for stage in missing:
+            exports[stage] = cached_export(pipeline.only([stage]), precision)
     return runtime if device == "cpu" else _with_stages_loaded(runtime, pipeline)
 
 

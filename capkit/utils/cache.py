@@ -7,10 +7,10 @@ which are small files that say what was already done or checked on this machine.
 import hashlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -63,6 +63,15 @@ def key_of(*parts: object) -> str:
     except UnicodeEncodeError:  # a file's name that is not UTF-8
         encoded = ascii(msgspec.to_builtins(parts, order="deterministic")).encode()
     return hashlib.sha256(encoded).hexdigest()[:20]
+
+
+def fingerprint_of_arrays(weights: Iterable[Any]) -> str:
+    """Return a digest of a network's weights, as contiguous NumPy arrays.
+
+    It leaves out their names and their order, which change with transformers' version.
+    """
+    digests = [hashlib.sha256(array.data).digest() for array in weights]
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
 @contextmanager

@@ -17,7 +17,6 @@ from capkit.artifacts.verify import TOLERANCES, Tolerance
 from capkit.errors import DisagreementError
 from capkit.features import random_features, take
 from capkit.models.storage import save_model
-from capkit.runtime import stages
 from capkit_export.onnx_graph.tracing import trace
 from tests.support import ROOT, SOURCES, eager, search, tiny_model
 
@@ -126,17 +125,11 @@ def test_in_int8_a_caption_does_not_depend_on_its_batch(toy_export, toy_set):
 
 
 @pytest.mark.slow
-def test_an_export_copies_the_caches_graphs_except_one_for_a_single_photo(toy_run, toy_set, tmp_path, new_cache):
+def test_an_export_copies_the_caches_graphs(toy_run, toy_set, tmp_path, new_cache):
     photos = sorted(toy_set.glob("test-*"))
     expected = capkit.load(toy_run, device="cpu", precision="int8").caption(photos)
-    with (
-        mock.patch("capkit.artifacts.graphs.trace", wraps=trace) as tracing,
-        mock.patch.object(stages, "load_extractor", wraps=stages.load_extractor) as load_extractor,
-    ):
+    with mock.patch("capkit.artifacts.graphs.trace") as tracing:
         export = capkit.export(toy_run, tmp_path / "out", precisions="int8")
-    assert load_extractor.call_count == 1  # for both its reference and its graph
-    assert [list(call.args[1]) for call in tracing.call_args_list] == [["pixels"]]
-    pixels = onnx.load(tmp_path / "out/int8/extractor.onnx", load_external_data=False).graph.input[0]
-    assert pixels.type.tensor_type.shape.dim[0].dim_param == "batch"
+    tracing.assert_not_called()
     found = capkit.load(export.folder, device="cpu").caption(photos)
     assert [caption.text for caption in found] == [caption.text for caption in expected]

@@ -54,6 +54,21 @@ def test_its_fingerprint_is_that_of_the_unfused_weights(tiny_siglip):
     assert merging.identity != plain.identity
 
 
+@pytest.mark.parametrize("stored_as", ["shards", "pickle", "bfloat16"])
+def test_a_checkpoint_may_be_stored_in_any_of_the_usual_ways(tmp_path, stored_as):
+    tower = write_siglip_tower(tmp_path / "plain", side=7, layers=1).bfloat16()
+    if stored_as == "shards":
+        tower.float().save_pretrained(tmp_path / "other", max_shard_size="20KB")
+    else:
+        tower.save_pretrained(tmp_path / "other")
+    if stored_as == "pickle":
+        (tmp_path / "other/model.safetensors").unlink()
+        torch.save(tower.state_dict(), tmp_path / "other/pytorch_model.bin")
+    tower.float().save_pretrained(tmp_path / "plain")
+    plain, other = (new_extractor("siglip2", str(tmp_path / name))[0] for name in ("plain", "other"))
+    assert other.identity == plain.identity
+
+
 def test_every_weight_can_be_tuned(tmp_path):
     write_siglip_tower(tmp_path, side=10)
     extractor = new_extractor("siglip2", str(tmp_path))[1].requires_grad_(True)

@@ -156,7 +156,7 @@ def _bias_after(matmul: ir.Node) -> tuple[ir.Node, np.ndarray] | None:
 def quantize_rotated_matmuls(model: ir.Model) -> None:
     """Replace each matmul that follows a norm without weights by an int8 one with a fixed scale, in place.
 
-    Such a norm is what `capkit.extractors.rotation` leaves. With a fixed scale the matmul also adds its bias, so the
+    Such a norm is what `capkit.artifacts.rotation` leaves. With a fixed scale the matmul also adds its bias, so the
     rows are read twice, where a scale for each row takes seven passes.
     """
     for node in list(model.graph):

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -69,20 +69,38 @@ def _quiet() -> Iterator[None]:
         logging.disable(previous)
 
 
-def trace(module: nn.Module, example: Mapping[str, Tensor], outputs: list[str]) -> ir.Model:
+def _optimize(model: ir.Model, kept_weights: Collection[str]) -> None:
+    """Simplify an exported graph in place, and fold all its constants but the kept weights."""
+    graph = model.graph
+    kept = []
+    for name in kept_weights:
+        weight = graph.initializers.pop(f"module.{name}", None)  # a stage does not read all its model's weights
+        if weight is not None:
+            weight.name = name
+            graph.register_initializer(weight)
+            kept.append(weight)
+    graph.inputs.extend(kept)  # the optimiser leaves inputs alone
+    # The limits are raised so that transposed weights are folded too.
+    onnxscript.optimizer.optimize_ir(model, input_size_limit=2**31, output_size_limit=2**31)
+    for weight in kept:
+        graph.inputs.remove(weight)
+
+
+def trace(
+    module: nn.Module, example: Mapping[str, Tensor], outputs: list[str], kept_weights: Collection[str] = ()
+) -> ir.Model:
     """Return the graph of a module that takes tensors like `example`, with these of its outputs.
 
-    Each tensor's first axis is the batch. If that is 1 in `example`, the graph takes no other size.
+    Each tensor's first axis is the batch, which must be more than 1 in `example`. The `kept_weights`, named as in the
+    module's `state_dict`, stay in the graph under those names and as they are, so they can be changed or left out.
     """
-    has_free_batch = all(len(tensor) > 1 for tensor in example.values())
-    batch = torch.export.Dim.DYNAMIC if has_free_batch else torch.export.Dim.STATIC
     with _quiet(), torch.no_grad():
         program = torch.onnx.export(
             _Positional(module, list(example), outputs).eval(),
             tuple(example.values()),
             input_names=list(example),
             output_names=outputs,
-            dynamic_shapes=(tuple({0: batch} for _ in example),),
+            dynamic_shapes=(tuple({0: torch.export.Dim.DYNAMIC} for _ in example),),
             custom_translation_table={torch.ops.aten.scaled_dot_product_attention.default: _attention},
             opset_version=OPSET,
             optimize=False,
@@ -90,9 +108,8 @@ def trace(module: nn.Module, example: Mapping[str, Tensor], outputs: list[str]) 
         )
         assert program is not None
         model = program.model
-        # The limits are raised so that transposed weights are folded too.
-        onnxscript.optimizer.optimize_ir(model, input_size_limit=2**31, output_size_limit=2**31)
+        _optimize(model, kept_weights)
     for value in (*model.graph.inputs, *model.graph.outputs):
         assert value.shape is not None
-        value.shape = ir.Shape([BATCH if has_free_batch else 1, *value.shape[1:]])
+        value.shape = ir.Shape([BATCH, *value.shape[1:]])
     return model
