@@ -12,7 +12,7 @@ from capkit.runtime.options import LoadOptions
 from capkit.utils.display import printable
 
 if TYPE_CHECKING:
-    from capkit.tasks.train import TrainResult
+    from capkit.training.outcome import TrainResult
 
 EXAMPLE = "Example: capkit train my-photos/"
 

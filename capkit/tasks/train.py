@@ -1,53 +1,24 @@
 """Train a captioner, or resume its run: the work of `capkit train`."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from capkit.errors import CapkitError
 from capkit.runtime.options import LoadOptions
 from capkit.tasks import next_commands
-from capkit.utils.files import PathLike, as_path
+from capkit.utils.files import PathLike, as_path, as_paths
 
 if TYPE_CHECKING:
     from capkit.training.job import Job
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """How a run's model did at one step."""
-
-    step: int  # 0 is the model that the run started from
-    val_cider: float | None  # None when the set has too few val photos for a score
-    captions: dict[str, str]  # of a few photos, by name
-
-
-@dataclass(frozen=True)
-class TrainResult:
-    """A run that has ended or paused."""
-
-    folder: Path  # it works as a model
-    start: Path | None  # the model that it started from, or None from scratch
-    steps: int
-    total_steps: int
-    before: Snapshot | None  # the starting model, or from scratch the first one validated. None without val photos
-    after: Snapshot  # the model that the folder holds
-    skipped: tuple[str, ...]  # the data set's rows that could not be used
-    next_commands: tuple[str, ...]  # quoted for a shell
-
-    @property
-    def finished(self) -> bool:
-        return self.steps >= self.total_steps
+    from capkit.training.outcome import TrainResult
 
 
 def _next_commands(job: "Job") -> tuple[str, ...]:
     """Return the commands that export the run's model and try it."""
     options = job.options
-    reads_photos = options.store.header.extractor if options.store else not options.features
-    if reads_photos:
+    if options.has_extractor:
         photo = (job.val_photos or job.train_photos)[0]
         if job.dataset.has_files and not photo.embedded and photo.time is None:
             next_commands.remember_photo(job.out, job.dataset.path(photo))
@@ -57,28 +28,7 @@ def _next_commands(job: "Job") -> tuple[str, ...]:
     return next_commands.export_command(job.out), trial
 
 
-def train(
-    dataset: PathLike,
-    out: PathLike | None = None,
-    *,
-    preset: str | None = None,
-    config: PathLike | None = None,
-    settings: Mapping[str, Any] | Sequence[str] | str = (),
-    start: PathLike | None = None,
-    features: Sequence[PathLike] | PathLike = (),
-    extractor: str | None = None,
-    label_vectors: PathLike | None = None,
-    classes: PathLike | None = None,
-    text_bank: PathLike | None = None,
-    extra_captions: PathLike | None = None,
-    columns: str | None = None,
-    fps: float | None = None,
-    images: PathLike | None = None,
-    weights: PathLike | None = None,
-    device: str | None = None,
-    max_steps: int | None = None,
-    workers: int = 4,
-) -> TrainResult:
+def train(dataset: PathLike, out: PathLike | None = None, **options: Any) -> "TrainResult":
     """Train a captioner on a data set, extracting its features first if none are given. Called again, it resumes.
 
     If the set's photos or captions have changed since, it trains a new model in a folder beside the earlier one.
@@ -112,29 +62,15 @@ def train(
     from capkit.training.job import plan_job
     from capkit.training.options import Options
 
-    if isinstance(features, str | os.PathLike):
-        features = [features]
-    options = Options(
-        dataset=Path(dataset).expanduser(),
-        out=as_path(out),
-        preset=preset,
-        config=as_path(config),
-        settings=[settings] if isinstance(settings, str) else settings,
-        start=None if start is None else resolve_model(Path(start)),
-        features=[os.fspath(name) for name in features],
-        extractor=extractor,
-        label_vectors=None if label_vectors is None else os.fspath(label_vectors),
-        classes=as_path(classes),
-        text_bank=as_path(text_bank),
-        extra_captions=as_path(extra_captions),
-        columns=columns,
-        fps=fps,
-        images=as_path(images),
-        load=LoadOptions(device=device, weights=None if weights is None else os.fspath(weights)),
-        max_steps=max_steps,
-        workers=workers,
-    )
-    job = plan_job(options)
+    for name in ("config", "classes", "text_bank", "extra_captions", "images"):
+        options[name] = as_path(options.get(name))
+    options["features"] = [str(path) for path in as_paths(options.get("features"))]
+    if options.get("start") is not None:
+        options["start"] = resolve_model(Path(options["start"]))
+    for name in ("label_vectors", "weights"):  # these may be names rather than paths
+        options[name] = options.get(name) and os.fspath(options[name])
+    load = LoadOptions(device=options.pop("device", None), weights=options.pop("weights"))
+    job = plan_job(Options(Path(dataset).expanduser(), as_path(out), load=load, **options))
 
     # These load torch, which takes seconds, so they wait until the options have passed.
     from capkit.tasks.extract import extract_with
@@ -142,21 +78,5 @@ def train(
     from capkit.training.run_record import FEATURES_FILE
 
     earlier_store = job.earlier_run / FEATURES_FILE if job.earlier_run else None
-    outcome = run_job(job, partial(extract_with, device=device, earlier=earlier_store))
-    if outcome.failure:
-        advice = "Try more epochs, more photos or another learning rate."
-        if not job.start:
-            advice += " A small set does far better from the bundled model, which is the default without --preset."
-        raise CapkitError(f"The model in {job.out} learned nothing: {outcome.failure}. {advice}")
-
-    first = outcome.first
-    return TrainResult(
-        folder=job.out,
-        start=job.start,
-        steps=outcome.steps,
-        total_steps=outcome.total_steps,
-        before=Snapshot(first.step, first.val_cider, outcome.first_captions) if first else None,
-        after=Snapshot(outcome.kept.step, outcome.kept.val_cider, outcome.kept_captions),
-        skipped=tuple(job.dataset.skipped),
-        next_commands=_next_commands(job),
-    )
+    result = run_job(job, partial(extract_with, device=load.device, earlier=earlier_store))
+    return replace(result, next_commands=_next_commands(job))

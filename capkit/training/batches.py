@@ -57,37 +57,37 @@ class Store(Protocol):
 class Examples:
     """The training photos, with their features and captions.
 
-    The absent photos of --extra-captions are numbered after the others. They have captions, and no rows.
+    The text-only samples of --extra-captions are numbered after the others. They have captions, and no rows.
     """
 
     store: Store
     rows: np.ndarray  # each photo's row in the store
     captions: Captions
     own_texts: np.ndarray | None = None  # [photos, any]: with cross-modal context, the texts that each may not retrieve
-    borrowing: Borrowing | None = None  # how the absent photos get features
+    borrowing: Borrowing | None = None  # how the text-only samples get features
 
     @property
-    def absent_count(self) -> int:
+    def text_only_count(self) -> int:
         return len(self.captions) - len(self.rows)
 
     def one_per_caption(self) -> "Examples":
-        """Return these examples with each photo repeated for each of its captions. There may be no absent photos."""
+        """Return these examples with each photo repeated for each of its captions. None may be text-only."""
         photos = np.repeat(np.arange(len(self.rows)), np.diff(self.captions.photo_starts))
         captions = replace(self.captions, photo_starts=np.arange(len(photos) + 1))
         own_texts = None if self.own_texts is None else self.own_texts[photos]
         return Examples(self.store, self.rows[photos], captions, own_texts)
 
     def features(self, photos: np.ndarray, noise: np.ndarray) -> dict[str, Source]:
-        """Return the features of the photos at these indices. An absent one's noise, from 0 to 1, picks its lender."""
+        """Return these photos' features. A text-only sample's noise, from 0 to 1, picks its neighbour."""
         if self.borrowing is None:
             return self._read(photos)
         places = np.flatnonzero(photos >= len(self.rows))
-        absent = photos[places] - len(self.rows)
-        lenders = self.borrowing.choose_lenders(absent, noise[places])
+        text_only = photos[places] - len(self.rows)
+        neighbours = self.borrowing.choose_neighbours(text_only, noise[places])
         present = photos.copy()
-        present[places] = self.borrowing.lender_photos[lenders]
+        present[places] = self.borrowing.neighbour_photos[neighbours]
         features = self._read(present)
-        self.borrowing.move(features, places, absent, lenders)
+        self.borrowing.move(features, places, text_only, neighbours)
         return features
 
     def _read(self, photos: np.ndarray) -> dict[str, Source]:
@@ -107,13 +107,13 @@ class Batches:
     seed: tuple[int, ...]
     max_length: int | None  # cross-entropy cuts captions to this. None keeps them whole, as SCST's references
     keep_tokens: Mapping[str, int] = field(default_factory=dict)
-    extra_share: float = 1.0  # of the absent photos, how many each epoch draws
+    extra_share: float = 1.0  # of the text-only samples, how many each epoch draws
     group: ProcessGroup = field(default_factory=ProcessGroup)
     few_shapes: bool = False  # pad the captions, since each shape costs a CUDA graph or a compilation
 
     @property
     def photos_per_epoch(self) -> int:
-        return len(self.examples.rows) + round(self.extra_share * self.examples.absent_count)
+        return len(self.examples.rows) + round(self.extra_share * self.examples.text_only_count)
 
     @property
     def per_epoch(self) -> int:
@@ -124,10 +124,10 @@ class Batches:
         epoch, index = divmod(step, self.per_epoch)
         order = _shuffled(self.photos_per_epoch, *self.seed, 0, epoch)
         photos = order[index * self.size : (index + 1) * self.size].copy()
-        first_absent = len(self.examples.rows)
-        is_absent = photos >= first_absent
-        drawn = _shuffled(self.examples.absent_count, *self.seed, 3, epoch)
-        photos[is_absent] = first_absent + drawn[photos[is_absent] - first_absent]
+        first_text_only = len(self.examples.rows)
+        is_text_only = photos >= first_text_only
+        drawn = _shuffled(self.examples.text_only_count, *self.seed, 3, epoch)
+        photos[is_text_only] = first_text_only + drawn[photos[is_text_only] - first_text_only]
         return photos
 
     def _captions(self, photos: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -161,8 +161,8 @@ class Batches:
         photos = all_photos[own_places]
 
         # Noise is drawn for the whole batch, so that a photo's does not depend on the number of processes.
-        lender_noise = np.random.default_rng([*self.seed, 4, step]).random(len(all_photos))
-        features = self.examples.features(photos, lender_noise[own_places])
+        neighbour_noise = np.random.default_rng([*self.seed, 4, step]).random(len(all_photos))
+        features = self.examples.features(photos, neighbour_noise[own_places])
         random = np.random.default_rng([*self.seed, 1, step])
         for name in sorted(self.keep_tokens.keys() & features.keys()):
             noise = random.random((len(all_photos), features[name].mask.shape[1]))

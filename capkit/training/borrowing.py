@@ -1,10 +1,10 @@
 """Features for captions that have no photo.
 
 A linear map, fitted on the training photos, predicts a photo's mean token from the text embedding of its captions.
-An absent photo borrows the features of a lender, which is a training photo with a similar prediction. Every token is
+A text-only sample borrows the features of a neighbour: a training photo with a similar prediction. Every token is
 then moved by the difference between the two predictions:
 
-    features = lender's features + predicted(absent photo's captions) - predicted(lender's captions)
+    features = neighbour's features + predicted(text-only sample's captions) - predicted(neighbour's captions)
 
 What captions do not say, such as the light and the background, so comes from a real photo. The result gives away no
 more of the captions' wording than real features do.
@@ -20,7 +20,7 @@ from torch import Tensor
 from capkit.data.store import FeatureStore
 from capkit.features import Source
 
-LENDERS = 16  # how many similar photos an absent one draws from
+NEIGHBOURS = 16  # how many similar photos a text-only sample draws from
 _PHOTOS_AT_ONCE = 1024
 
 Embed = Callable[[Sequence[str]], np.ndarray]  # from texts to [texts, width]
@@ -28,24 +28,26 @@ Embed = Callable[[Sequence[str]], np.ndarray]  # from texts to [texts, width]
 
 @dataclass(frozen=True)
 class Borrowing:
-    """Whom each absent photo borrows from, and how the features then move."""
+    """Whom each text-only sample borrows from, and how the features then move."""
 
-    lender_photos: np.ndarray  # [lenders], each one's index among the training photos
-    similar: np.ndarray  # [absent photos, choices], indices of lenders
-    lender_predictions: Mapping[str, np.ndarray]  # for each source, [lenders, width]
-    absent_predictions: Mapping[str, np.ndarray]  # for each source, [absent photos, width]
+    neighbour_photos: np.ndarray  # [neighbours], each one's index among the training photos
+    similar: np.ndarray  # [text-only samples, choices], indices of neighbours
+    neighbour_predictions: Mapping[str, np.ndarray]  # for each source, [neighbours, width]
+    text_only_predictions: Mapping[str, np.ndarray]  # for each source, [text-only samples, width]
 
-    def choose_lenders(self, absent: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        """Return a lender for each of these absent photos. Their noise is from 0 to 1."""
+    def choose_neighbours(self, text_only: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        """Return a neighbour for each of these text-only samples. Their noise is from 0 to 1."""
         choices = (noise * self.similar.shape[1]).astype(np.int64)
-        return self.similar[absent, choices]
+        return self.similar[text_only, choices]
 
-    def move(self, features: Mapping[str, Source], places: np.ndarray, absent: np.ndarray, lenders: np.ndarray) -> None:
-        """Turn the lenders' features, which are at `places` in a batch, into those of the absent photos."""
-        for name, predictions in self.absent_predictions.items():
+    def move(
+        self, features: Mapping[str, Source], places: np.ndarray, text_only: np.ndarray, neighbours: np.ndarray
+    ) -> None:
+        """Turn the neighbours' features, which are at `places` in a batch, into those of the text-only samples."""
+        for name, predictions in self.text_only_predictions.items():
             tokens = features[name].tokens
             shifts = np.zeros((len(tokens), 1, tokens.shape[-1]), tokens.dtype)
-            shifts[places, 0] = predictions[absent] - self.lender_predictions[name][lenders]
+            shifts[places, 0] = predictions[text_only] - self.neighbour_predictions[name][neighbours]
             torch.from_numpy(tokens).add_(torch.from_numpy(shifts))  # numpy's float16 sums are many times slower
 
 
@@ -76,11 +78,11 @@ def _ridge_map(inputs: Tensor, targets: Tensor) -> Tensor:
     return torch.linalg.solve(inputs.T @ inputs + penalty * identity, inputs.T @ targets).float()
 
 
-def _most_similar(absent: Tensor, lenders: Tensor) -> Tensor:
-    """Return the lenders [absent photos, choices] whose predictions have the highest cosine with each absent one's."""
-    directions = torch.nn.functional.normalize(lenders)
-    choices = min(LENDERS, len(lenders))
-    return torch.cat([(piece @ directions.T).topk(choices).indices for piece in absent.split(_PHOTOS_AT_ONCE)])
+def _most_similar(text_only: Tensor, neighbours: Tensor) -> Tensor:
+    """Return the neighbours [text-only samples, choices] whose predictions have the highest cosine with each one's."""
+    directions = torch.nn.functional.normalize(neighbours)
+    choices = min(NEIGHBOURS, len(neighbours))
+    return torch.cat([(piece @ directions.T).topk(choices).indices for piece in text_only.split(_PHOTOS_AT_ONCE)])
 
 
 def plan_borrowing(
@@ -91,27 +93,27 @@ def plan_borrowing(
     embed: Embed,
     device: str,
 ) -> Borrowing:
-    """Find lenders for the absent photos, among the training photos that have these `rows` and `captions`.
+    """Find neighbours for the text-only samples, among the training photos that have these `rows` and `captions`.
 
-    Only photos with at least the mean number of captions lend, because more captions predict a photo better.
+    Only photos with at least the mean number of captions count, because more captions predict a photo better.
     """
     counts = np.array([len(group) for group in captions])
-    lender_photos = np.flatnonzero(counts >= counts.mean())
-    lender_count = len(lender_photos)
-    groups = [*(captions[photo] for photo in lender_photos.tolist()), *extra_captions]
+    neighbour_photos = np.flatnonzero(counts >= counts.mean())
+    neighbour_count = len(neighbour_photos)
+    groups = [*(captions[photo] for photo in neighbour_photos.tolist()), *extra_captions]
     embeddings = _mean_embeddings(groups, embed).to(device)
-    embeddings -= embeddings[:lender_count].mean(0)
+    embeddings -= embeddings[:neighbour_count].mean(0)
 
     predictions = {}
-    for name, means in _mean_tokens(store, rows[lender_photos], device).items():
-        predictions[name] = embeddings @ _ridge_map(embeddings[:lender_count], means)
+    for name, means in _mean_tokens(store, rows[neighbour_photos], device).items():
+        predictions[name] = embeddings @ _ridge_map(embeddings[:neighbour_count], means)
     directions = torch.cat([torch.nn.functional.normalize(predicted) for predicted in predictions.values()], dim=1)
-    similar = _most_similar(directions[lender_count:], directions[:lender_count])
+    similar = _most_similar(directions[neighbour_count:], directions[:neighbour_count])
 
     arrays = {name: predicted.cpu().numpy() for name, predicted in predictions.items()}
     return Borrowing(
-        lender_photos=lender_photos,
+        neighbour_photos=neighbour_photos,
         similar=similar.cpu().numpy(),
-        lender_predictions={name: array[:lender_count] for name, array in arrays.items()},
-        absent_predictions={name: array[lender_count:] for name, array in arrays.items()},
+        neighbour_predictions={name: array[:neighbour_count] for name, array in arrays.items()},
+        text_only_predictions={name: array[neighbour_count:] for name, array in arrays.items()},
     )

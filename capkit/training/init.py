@@ -1,7 +1,6 @@
 """The model that a run starts with: fresh weights and their fixed tables, an earlier model's weights, or its own."""
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,20 +15,34 @@ from capkit.errors import CapkitError
 from capkit.extractors.text_tower import embed_texts
 from capkit.models.captioner import Captioner
 from capkit.models.storage import load_model, read_tensors, seeded_model
-from capkit.registry import default_checkpoint, has_text_tower
+from capkit.text.names import NAME_TOKENS
 from capkit.text.vocabulary import SPECIAL_TOKENS, Vocabulary
-from capkit.training.borrowing import Embed
 from capkit.training.captions import Captions
-from capkit.training.job import Job
+from capkit.training.job import Job, split_for
 from capkit.training.kinds import with_kinds
 from capkit.training.options import same_features, text_checkpoint
 from capkit.training.run_folder import RunFolder
 from capkit.training.teaching import new_scope
-from capkit.training.text_bank import make_bank
+from capkit.training.text_bank import make_bank, text_tower
 from capkit.training.tuning import TunableCaptioner
 from capkit.training.validation import PhotoSet
 from capkit.training.wording import endings_to_ban, find_cased_words, has_plain_grammar
 from capkit.utils.display import printable
+
+
+def number_captions(job: Job, resuming: bool) -> tuple[Captions, int]:
+    """Return the training captions as ids, and how many tokens were known before this run added its own."""
+    texts = [*(photo.captions for photo in job.train_photos), *job.extra_captions]
+    words = (map(split_for(job.recipe), captions) for captions in texts)
+    if resuming:  # the vocabulary belongs to the weights, so it is never worked out again
+        assert job.record
+        return Captions.of_words(words, None, read_config(job.out).vocabulary), job.record.known_tokens
+    known = read_config(job.start).vocabulary if job.start else SPECIAL_TOKENS
+    reserved = [*known, *(token for token in NAME_TOKENS if job.recipe.names and token not in known)]
+    captions = Captions.of_words(words, job.recipe.min_word_count, reserved)
+    if not job.start and len(captions.vocabulary.tokens) == len(reserved):
+        raise CapkitError(f"No word is seen {job.recipe.min_word_count} times in training. Use --set min_word_count=1.")
+    return captions, len(known)
 
 
 def _build(job: Job, config: ModelConfig) -> Captioner:
@@ -62,19 +75,6 @@ def _label_vectors(choice: str, classes: Sequence[str], device: str) -> tuple[La
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
         origin = f"text tower of {Path(checkpoint).name}"
     return LabelVectors(printable(origin), vectors.shape[1]), vectors
-
-
-def _text_tower(extractor: ExtractorSpec | None, backbone: str | None = None) -> str:
-    """Return the checkpoint of the named backbone, or of the first that embeds text, or else SigLIP's."""
-    for part in extractor.parts if extractor else ():
-        if has_text_tower(part.name) and backbone in (None, part.name):
-            return part.checkpoint
-    return default_checkpoint("siglip")
-
-
-def text_embedder(job: Job, header: StoreHeader, device: str) -> Embed:
-    """Return a function that embeds texts with the text tower that suits the run's features."""
-    return partial(embed_texts, _text_tower(_located_extractor(job, header)), device=device)
 
 
 def _start_words_from(model: Captioner, checkpoint: str, device: str) -> None:
@@ -115,10 +115,10 @@ def _fresh_model(job: Job, header: StoreHeader, vocabulary: Vocabulary, device: 
     if vectors is not None:
         model.encoder.label_vectors[:-1] = torch.from_numpy(vectors)
     if model.encoder.retrieval:
-        bank_embeddings = embed_texts(_text_tower(extractor, "context"), bank, device)
+        bank_embeddings = embed_texts(text_tower(extractor, "context"), bank, device)
         model.encoder.retrieval.fill(torch.from_numpy(bank_embeddings))
     if recipe.pretrained_words:
-        _start_words_from(model, _text_tower(extractor), device)
+        _start_words_from(model, text_tower(extractor), device)
     return model
 
 

@@ -5,7 +5,7 @@ All that can be refused without the features is refused here, before anything is
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -65,7 +65,7 @@ class Job:
     dataset: Dataset
     train_photos: list[Photo]
     val_photos: list[Photo]
-    extra_captions: list[list[str]]  # those of each absent photo
+    extra_captions: list[list[str]]  # those of each text-only sample
     out: Path
     record: RunRecord | None  # of the run that is in `out` already
     earlier_run: Path | None  # the run on this set as it was before it changed, if a new one follows it
@@ -88,6 +88,14 @@ class Job:
         return self.start == BUNDLED_MODEL and self.start_key != file_digest(BUNDLED_MODEL / WEIGHTS_FILE)
 
     @property
+    def model_name(self) -> str:
+        """The architecture, as messages name it."""
+        model = self.recipe.model
+        if model.semantics:
+            return "the object-semantics Transformer"
+        return "the plain Transformer" if model.encoder == model.decoder == "plain" else "LREGT"
+
+    @property
     def start_name(self) -> str:
         """The starting model, as messages name it."""
         return "the bundled model" if self.start == BUNDLED_MODEL else str(self.start)
@@ -102,7 +110,7 @@ def _captioned_photos(dataset: Dataset, split: str) -> list[Photo]:
 
 
 def read_extra_captions(path: Path, dataset: Dataset) -> list[list[str]]:
-    """Return the captions of each absent photo, without any that would give away a val or test photo's caption."""
+    """Return the captions of each text-only sample, without any that would give away a val or test photo's caption."""
     _, contents = read_captions(path, None)
     report_together(contents.problems + contents.skipped)
     held_out = held_out_texts(dataset)
@@ -114,9 +122,7 @@ def read_extra_captions(path: Path, dataset: Dataset) -> list[list[str]]:
 
     kept = sum(len(group) for group in groups)
     left_out = sum(len(photo.captions) for photo in photos) - kept
-    log.info("Read %d extra captions of %d absent photos from %s.", kept, len(groups), path)
-    if left_out:
-        log.info("Leaving out %d more, which are also captions of val or test photos.", left_out)
+    log.info("Read %d extra captions from %s, and left out %d that val or test photos have.", kept, path, left_out)
     return groups
 
 
@@ -242,51 +248,24 @@ def _start_key(options: Options, record: RunRecord | None, start: Path | None) -
     return key_of((label_vectors, text_bank)) if label_vectors or text_bank else None
 
 
-def _captions_key(photos: list[Photo], extra_captions: list[list[str]]) -> str:
-    """Return a digest of all the captions that a run reads."""
-    key = captions_key(photos)
-    return key_of(key, extra_captions) if extra_captions else key
-
-
-def _check_label_vectors(label_vectors: str | None, recipe: Recipe) -> None:
-    if recipe.model.semantics and not label_vectors:
-        raise CapkitError(
-            "The semantic model needs --label-vectors: a Numberbatch file, as in the paper, or `siglip` for "
-            "SigLIP's embeddings of the class names."
-        )
-    if label_vectors and not recipe.model.semantics:
-        raise CapkitError("--label-vectors is for the semantic model: use --preset semantic.")
-    if label_vectors and not text_checkpoint(label_vectors) and not Path(label_vectors).is_file():
-        raise CapkitError(f"There is no Numberbatch file at {label_vectors}. Give one, or `siglip`.")
-
-
-def _check_new_run(job: Job, base: ModelConfig | None) -> None:
-    """Refuse settings that a new run cannot honour. Those of an existing run are checked against its record."""
+def _problems_of_a_new_run(job: Job, base: ModelConfig | None) -> Iterator[str]:
+    """Say which settings a new run cannot honour. Those of an existing run are checked against its record."""
     options = job.options
     recipe = job.recipe
     if not recipe.xe.epochs and not (recipe.scst.epochs and base):
-        raise CapkitError("With xe.epochs=0, a run needs scst.epochs and a trained model to start from: --from MODEL.")
-    if job.from_photos and options.features:
-        raise CapkitError("A tuned extractor is trained from the photos. Leave out --features.")
-    if job.from_photos and options.extra_captions:
-        raise CapkitError("--extra-captions borrow stored features, and a tuned extractor has none. Leave it out.")
-    if options.extra_captions and not any(stage.extra_share for stage in recipe.stages.values()):
-        raise CapkitError("With extra_share=0 in every stage, nothing trains on --extra-captions. Leave it out.")
+        yield "With xe.epochs=0, a run needs scst.epochs and a trained model to start from: --from MODEL."
     if options.features:
         stored_extractor = options.store.header.extractor if options.store else None
-        report_together(list(extractor_conflicts(options, recipe, stored_extractor, options.features[0])))
+        yield from extractor_conflicts(options, recipe, stored_extractor, options.features[0])
     if base:
-        report_together(list(start_conflicts(options, recipe, base, job.start_name)))
-    else:
-        _check_label_vectors(options.label_vectors, recipe)
-    report_together(list(unused_settings(options, recipe, base is not None, job.from_photos)))
+        yield from start_conflicts(options, recipe, base, job.start_name)
+    elif recipe.model.semantics:
+        vectors = options.label_vectors or ""
+        if not text_checkpoint(vectors) and not Path(vectors).is_file():
+            yield "The semantic model needs --label-vectors: a Numberbatch file that exists, or `siglip`."
+    yield from unused_settings(options, recipe, base is not None, job.from_photos)
     if recipe.scope != "none" and not (base and _can_have_scope(options, base) and recipe.text == "verbatim"):
-        raise CapkitError(
-            "A scope needs text=verbatim and a starting model with names, and no extractor_rate or --extra-captions."
-        )
-    if recipe.text == "scorer":
-        captions = (caption for photo in job.train_photos for caption in photo.captions)
-        require_segmented(captions, job.dataset.caption_file, " Or train on them as they are: --set text=verbatim.")
+        yield "A scope needs text=verbatim and a starting model with names, and no extractor_rate or --extra-captions."
 
 
 def _has_replaced_photos(run: Path, dataset: Dataset) -> bool:
@@ -324,7 +303,9 @@ def plan_job(options: Options) -> Job:
         )
 
     extra_captions = read_extra_captions(options.extra_captions, dataset) if options.extra_captions else []
-    key = _captions_key(train_photos + val_photos, extra_captions)
+    key = captions_key(train_photos + val_photos)
+    if extra_captions:
+        key = key_of(key, extra_captions)
     out = _run_on_same_set(runs, dataset, key) or version_folder(first_folder, len(runs) + 1)
     record = read_record(out)
     preset = _choose_preset(options, record, len(train_photos))
@@ -334,11 +315,10 @@ def plan_job(options: Options) -> Job:
     start_extractor = base.extractor if base else None
     if base and record:
         start_extractor = record.features.extractor
-    recipe = (
-        change_recipe(record.recipe, _implied_changes(options))
-        if record
-        else _new_recipe(options, preset, base, train_photos)
-    )
+    if record:
+        recipe = change_recipe(record.recipe, _implied_changes(options))
+    else:
+        recipe = _new_recipe(options, preset, base, train_photos)
     job = Job(
         options=options,
         dataset=dataset,
@@ -356,11 +336,13 @@ def plan_job(options: Options) -> Job:
         captions_key=key,
     )
 
-    report_together(list(unused_options(options, job.recipe)))
     if record:
         require_same_run(out, record, options.preset, recipe, job.start_key)
-    else:
-        _check_new_run(job, base)
+    problems = [] if record else list(_problems_of_a_new_run(job, base))
+    report_together([*problems, *unused_options(options, recipe, job.from_photos)])
+    if recipe.text == "scorer" and not record:
+        captions = (caption for photo in train_photos for caption in photo.captions)
+        require_segmented(captions, dataset.caption_file, " Or train on them as they are: --set text=verbatim.")
     if job.earlier_run:
         log.warning("The set has changed since %s was trained. That model stays, and the new one is %s.", runs[-1], out)
     return job

@@ -19,8 +19,8 @@ from capkit.errors import CapkitError, StoppedError
 from capkit.metrics.scores import cider
 from capkit.models.captioner import Captioner
 from capkit.training.recipe import Recipe
-from capkit.training.run_folder import RunFolder, TrainingLogger, Validated
-from capkit.training.stages import Stage
+from capkit.training.run_folder import RunFolder, Snapshot, TrainingLogger
+from capkit.training.stages import Stage, learning_rate
 from capkit.training.train_step import TrainStep, WeightAverage
 from capkit.training.validation import SAMPLES, PhotoSet, as_scored, caption_photos
 from capkit.utils.display import printable
@@ -69,7 +69,6 @@ class Trainer:
     workers: int  # threads that load batches
     known_tokens: int  # later tokens of the vocabulary are new to the starting model
     has_learned: Callable[[], bool] | None = None  # if it says so after an epoch, cross-entropy ends
-    start_model: Captioner | None = None  # captions in place of the untrained model, whose cues mean nothing yet
     logger: TrainingLogger | None = None  # rank 0's, while it runs
 
     @property
@@ -80,8 +79,11 @@ class Trainer:
     def can_validate(self) -> bool:
         return len(self.val_set) >= _MIN_VAL_PHOTOS
 
-    def run(self, max_steps: int | None = None, validate_first: bool = False) -> None:
-        """Go on from the last checkpoint. `max_steps` pauses the run early, without changing its schedule."""
+    def run(self, max_steps: int | None = None, start_model: Captioner | None = None) -> None:
+        """Go on from the last checkpoint. `max_steps` pauses the run early, without changing its schedule.
+
+        The score of `start_model` is the one to beat.
+        """
         total = self.total_steps
         resumed_after = self.group.broadcast(self.folder.saved_step)
         stop = min(total, max_steps or total)
@@ -94,11 +96,11 @@ class Trainer:
             log.warning("A score needs two val photos, and the set has fewer. The run keeps its last model, unscored.")
 
         if self.group.is_rank_zero:
-            self.logger = TrainingLogger(self.folder.path, resumed_after)
+            self.logger = TrainingLogger(self.folder, resumed_after)
         with _deferred_signals() as signals, closing(self.logger) if self.logger else nullcontext():
-            if validate_first and not resumed_after:
+            if start_model and not resumed_after:
                 # This also stores the starting model, so that the run no longer depends on the original.
-                self._validate(self.stages[0], step=0, epoch=0)
+                self._validate(start_model, self.stages[0], step=0, epoch=0)
             for index, stage in enumerate(self.stages):
                 offset = sum(earlier.steps for earlier in self.stages[:index])
                 first = max(0, resumed_after - offset)
@@ -142,7 +144,7 @@ class Trainer:
         with progress(f"Training ({stage.name})", last, first) as advance:
             for done, batch in enumerate(batches, first + 1):
                 self._seed_step(stage, done)
-                rate = stage.rate(done - 1)
+                rate = learning_rate(stage.settings, stage.batches.per_epoch, self.recipe.model.width, done - 1)
                 unlogged.append(train_step(batch, rate))
                 average.update(done)
                 advance(1)
@@ -166,7 +168,7 @@ class Trainer:
                 if should_validate:
                     with average.applied():
                         ends_early = ends_epoch and self._ends_early(stage, step, epoch)
-                        result = self._validate(stage, step, epoch)
+                        result = self._validate(self.model, stage, step, epoch)
                         # Only epochs' ends compete here, so that a pause cannot change where the next stage starts.
                         if ends_epoch and stage.name != self.stages[-1].name and self.group.is_rank_zero:
                             self.folder.first_stage.offer(self.model, result, "fp32", self.recipe.keep)
@@ -204,25 +206,22 @@ class Trainer:
             )
         return float(metric)
 
-    def _validate(self, stage: Stage, step: int, epoch: int) -> Validated:
-        """Score the model on the val photos, log that, and offer the model to the run folder."""
-        score = None
-        captions = []
+    def _validate(self, model: Captioner, stage: Stage, step: int, epoch: int) -> Snapshot:
+        """Score a model on the val photos, log that, and offer the run's model to its folder under that score."""
+        result = Snapshot(step)
         if self.can_validate:
             own_photos = self.val_set.select(self.group.shard(list(range(len(self.val_set)))))
-            model = self.start_model if self.start_model and step == 0 else self.model
             captions = self.group.unshard(caption_photos(model, own_photos, self.recipe.beam))
             config = self.model.config
             score = cider(as_scored(config, captions), [as_scored(config, own) for own in self.val_set.references])
-        result = Validated(step, score)
+            result = Snapshot(step, score, dict(zip(self.val_set.names[:SAMPLES], captions, strict=False)))
         if self.logger is None:
             return result
 
         is_kept = self.folder.offer(self.model, result, self.recipe.save_precision, self.recipe.keep)
-        if score is not None:
-            samples = dict(zip(self.val_set.names[:SAMPLES], captions, strict=False))
-            self.logger.write(stage.name, step, epoch, {"val_cider": score}, samples)
+        if self.can_validate:
+            self.logger.write(stage.name, step, epoch, {"val_cider": score}, result.captions)
             remark = " (best)" if is_kept and self.recipe.keep == "best" else ""
-            lines = "".join(f"\n  {printable(name)}: {printable(caption)}" for name, caption in samples.items())
+            lines = "".join(f"\n  {printable(name)}: {printable(text)}" for name, text in result.captions.items())
             log.info("%s epoch %d, step %d: val CIDEr %.1f%s%s", stage.name, epoch, step, score, remark, lines)
         return result

@@ -74,6 +74,11 @@ class Options:
         """Whether --features names other tools' files, which the run copies into a store of its own."""
         return bool(self.features) and self.store is None
 
+    @property
+    def has_extractor(self) -> bool:
+        """Whether capkit extracts the run's features, or did."""
+        return bool(self.store.header.extractor) if self.store else not self.features
+
 
 def text_checkpoint(label_vectors: str) -> str | None:
     """Return the checkpoint that `--label-vectors siglip` or `siglip=CHECKPOINT` names, or None for a file."""
@@ -133,17 +138,22 @@ def start_conflicts(options: Options, recipe: Recipe, base: ModelConfig, start: 
         yield f"{start} was trained on features that capkit did not extract. Give those: --features."
 
 
-def unused_options(options: Options, recipe: Recipe) -> Iterator[str]:
-    """Say which options have no effect with these features."""
-    if options.classes and not options.imports_features:
-        yield "--classes names the classes of other tools' regions, and --features gives no such file. Leave it out."
-    elif options.classes and not recipe.model.semantics:
-        yield "Only the semantic model reads --classes. Use --preset semantic, or leave it out."
-    if options.extra_captions and recipe.xe.batch_of == "captions":
-        yield "--extra-captions needs --set xe.batch_of=photos."
-    has_extractor = options.store.header.extractor if options.store else not options.features
-    if options.load.weights and not has_extractor:
-        yield "capkit did not extract these features, so it has no use for --weights. Leave it out."
+def unused_options(options: Options, recipe: Recipe, from_photos: bool) -> Iterator[str]:
+    """Say which options have no effect beside the others."""
+    draws_extra = recipe.xe.batch_of == "photos" and any(stage.extra_share for stage in recipe.stages.values())
+    # Each option that only some runs read: its value, whether this run does, and what it needs.
+    needs = [
+        ("--classes", options.classes, options.imports_features, "other tools' regions, given with --features"),
+        ("--classes", options.classes, recipe.model.semantics, "--preset semantic"),
+        ("--label-vectors", options.label_vectors, recipe.model.semantics, "--preset semantic"),
+        ("--weights", options.load.weights, options.has_extractor, "features that capkit extracts"),
+        ("--features", options.features, not from_photos, "an extractor that is not tuned"),
+        ("--extra-captions", options.extra_captions, not from_photos, "an extractor that is not tuned"),
+        ("--extra-captions", options.extra_captions, draws_extra, "xe.batch_of=photos, and an extra_share above 0"),
+    ]
+    for option, value, is_used, need in needs:
+        if value and not is_used:
+            yield f"{option} needs {need}. Leave it out."
 
 
 def unused_settings(options: Options, recipe: Recipe, has_start: bool, from_photos: bool) -> Iterator[str]:
@@ -167,10 +177,10 @@ def unused_settings(options: Options, recipe: Recipe, has_start: bool, from_phot
         needs["open_gates"] = (has_lgfm or model.has_dlgm, "a model with gates")
     elif model.has_dlgm and model.centred and not has_start:
         needs["open_gates"] = (has_lgfm, "LGFM or model.centred=false, since a centred DLGM always starts open")
-    if recipe.xe.new_word_rate:
-        needs["xe.new_word_rate"] = (has_start, "a model to start from")
-    if recipe.xe.freeze_vision:
-        needs["xe.freeze_vision"] = (has_start, "a model to start from")
+    for name in ("new_word_rate", "freeze_vision"):
+        needs[f"xe.{name}"] = (has_start or not getattr(recipe.xe, name), "a model to start from")
+    if recipe.xe.distil:
+        needs["xe.distil"] = (has_start and not from_photos, "a model to start from, with its extractor untuned")
     for name, stage in recipe.stages.items():
         needs[f"{name}.warmup_steps"] = (stage.schedule == "cosine", f"{name}.schedule=cosine")
         needs[f"{name}.extra_share"] = (bool(options.extra_captions), "--extra-captions")

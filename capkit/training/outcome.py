@@ -1,12 +1,14 @@
 """What a run has come to: its score and captions before and after, and whether it learned anything."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from capkit.metrics.scores import cider
 from capkit.models.captioner import Captioner
-from capkit.training.run_folder import RunFolder, Validated, first_validation
+from capkit.training.job import Job
+from capkit.training.run_folder import RunFolder, Snapshot
 from capkit.training.validation import SAMPLES, PhotoSet, as_scored, caption_photos
 
 _PHOTOS_TO_TEST = 32
@@ -15,16 +17,21 @@ _MIN_GAIN = 5.0  # in CIDEr, of captions on their own photos over the same capti
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """The state of a run that has paused or ended."""
+class TrainResult:
+    """A run that has ended or paused."""
 
+    folder: Path  # it works as a model
+    start: Path | None  # the model that it started from, or None from scratch
     steps: int
     total_steps: int
-    first: Validated | None  # its first validation, if it has val photos
-    kept: Validated  # the model in its folder
-    first_captions: dict[str, str]  # of a few photos, by name
-    kept_captions: dict[str, str]
-    failure: str | None  # why a run that has ended counts as having learned nothing
+    before: Snapshot | None  # the starting model, or from scratch the first one validated. None without val photos
+    after: Snapshot  # the model that the folder holds
+    skipped: tuple[str, ...]  # the data set's rows that could not be used
+    next_commands: tuple[str, ...] = ()  # quoted for a shell
+
+    @property
+    def finished(self) -> bool:
+        return self.steps >= self.total_steps
 
 
 def captions_follow_photos(captions: list[str], references: list[list[str]]) -> bool:
@@ -40,8 +47,8 @@ def captions_follow_photos(captions: list[str], references: list[list[str]]) -> 
     return bool(cider(captions, references) - mismatched >= _MIN_GAIN)
 
 
-def _find_failure(model: Captioner, kept: Validated, train_set: PhotoSet, beam: int) -> str | None:
-    """Test the model on training photos, since a small set's few val photos would often fail it by chance."""
+def find_failure(model: Captioner, kept: Snapshot, train_set: PhotoSet, beam: int) -> str | None:
+    """Say why a model counts as having learned nothing, if it does. A few val photos would often fail it by chance."""
     if kept.step == 0:
         return f"no epoch beat the starting model's val CIDEr of {kept.val_cider:.1f}"
     chosen = np.random.default_rng(0).permutation(len(train_set))[:_PHOTOS_TO_TEST]
@@ -53,21 +60,13 @@ def _find_failure(model: Captioner, kept: Validated, train_set: PhotoSet, beam: 
     return f"its captions, such as {captions[0]!r}, fit their own training photos no better than other photos"
 
 
-def assess_run(
-    model: Captioner, folder: RunFolder, train_set: PhotoSet, val_set: PhotoSet, beam: int, total_steps: int
-) -> Outcome:
-    """Load the run's kept weights into `model`, and see how they do."""
-    kept = folder.kept
-    if kept is None:
-        raise folder.missing_model()
+def assess_run(job: Job, model: Captioner, photo_set: PhotoSet, total_steps: int) -> TrainResult:
+    """Load the run's kept weights into `model`, and caption the first few of these photos."""
+    folder = RunFolder(job.out)
     folder.load_kept_weights(model)
-    shown_set = val_set or train_set
-    shown = shown_set.select(range(min(SAMPLES, len(shown_set))))
-    kept_captions = dict(zip(shown.names, caption_photos(model, shown, beam), strict=True))
-
-    entry = first_validation(folder.path)
-    first = Validated(entry["step"], entry["val_cider"]) if entry else None
-    first_captions = entry["samples"] if entry else {}
-    steps = folder.saved_step
-    failure = _find_failure(model, kept, train_set, beam) if steps >= total_steps else None
-    return Outcome(steps, total_steps, first, kept, first_captions, kept_captions, failure)
+    shown = photo_set.select(range(min(SAMPLES, len(photo_set))))
+    captions = dict(zip(shown.names, caption_photos(model, shown, job.recipe.beam), strict=True))
+    validations = (entry for entry in folder.read_log() if "val_cider" in entry)
+    before = next((Snapshot(entry["step"], entry["val_cider"], entry["samples"]) for entry in validations), None)
+    after = replace(folder.kept, captions=captions)
+    return TrainResult(job.out, job.start, folder.saved_step, total_steps, before, after, tuple(job.dataset.skipped))

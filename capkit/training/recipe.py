@@ -6,6 +6,7 @@ before it existed, since older runs resume with it.
 
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -40,7 +41,7 @@ class StageSettings(Settings, frozen=True):
     keep_tokens: dict[str, Count] = msgspec.field(default_factory=dict)
     feature_dropout: Share = 0.0  # the share of the features' values that a training batch sets to zero
     average_decay: Share = 0.0  # above 0, a moving average of the weights is validated and kept
-    extra_share: Fraction = 1.0  # of the absent photos of --extra-captions, how many each epoch draws
+    extra_share: Fraction = 1.0  # of the text-only samples of --extra-captions, how many each epoch draws
 
 
 class CrossEntropySettings(StageSettings, frozen=True):
@@ -240,40 +241,30 @@ def _read_assignment(assignment: str) -> Changes:
     return _nest(key, value)
 
 
-def read_changes(file: Path | None, settings: Mapping[str, Any] | Iterable[str]) -> list[Changes]:
+def read_changes(file: Path | None, settings: Mapping[str, Any] | Sequence[str]) -> list[Changes]:
     """Return the user's changes in the order in which they apply: the file's, then each KEY=VALUE or mapped key."""
     changes = [_read_file(file)] if file else []
     if isinstance(settings, Mapping):
         return changes + [_nest(key, value) for key, value in settings.items()]
-    return changes + [_read_assignment(assignment) for assignment in settings]
+    assignments = [settings] if isinstance(settings, str) else settings
+    return changes + [_read_assignment(assignment) for assignment in assignments]
 
 
 def named_settings(changes: Iterable[Changes]) -> dict[str, Any]:
     """Return the settings that the user named, by dotted key, with the value that each was given last."""
-    merged: Changes = {}
-    for change in changes:
-        merged = _merge(merged, change)
-    return flatten_settings(merged)
+    return flatten_settings(reduce(_merge, changes, {}))
 
 
 def build_recipe(preset: str, changes: Iterable[Changes], model: Architecture | None = None) -> Recipe:
     """Apply changes to a preset in order, and check the result. `model` replaces the preset's architecture."""
     if preset not in PRESETS:
         raise CapkitError(f"There is no preset named {preset!r}. Choose from: {', '.join(PRESETS)}.")
-    settings = dict(PRESETS[preset])
-    if model:
-        settings["model"] = msgspec.to_builtins(model)
-    return _apply(settings, changes)
+    return change_recipe(PRESETS[preset] | ({"model": model} if model else {}), changes)
 
 
-def change_recipe(recipe: Recipe, changes: Iterable[Changes]) -> Recipe:
-    """Apply changes to a recipe in order, and check the result."""
-    return _apply(msgspec.to_builtins(recipe), changes)
-
-
-def _apply(settings: Changes, changes: Iterable[Changes]) -> Recipe:
-    for change in changes:
-        settings = _merge(settings, change)
+def change_recipe(recipe: Recipe | Changes, changes: Iterable[Changes]) -> Recipe:
+    """Apply changes to a recipe or a preset in order, and check the result."""
+    settings = reduce(_merge, changes, msgspec.to_builtins(recipe))
     try:
         return msgspec.convert(settings, Recipe, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:

@@ -165,7 +165,7 @@ class CiderReward(nn.Module):
         length_gaps = (candidate.lengths - reference.lengths[:, None]).double()
         scores = similarities * torch.exp(-(length_gaps**2) / (2 * _SIGMA**2))  # [references, beam]
 
-        # A product takes each photo's mean in a fixed order, where index_add on a GPU would not.
+        # A matmul takes each photo's mean in a fixed order, where index_add on a GPU would not.
         photo_numbers = torch.arange(photos, device=image_indices.device)[:, None]
         belongs_to = ((image_indices == photo_numbers) & (reference.lengths > 0)).double()  # [photos, references]
         return 10 * (belongs_to @ scores) / belongs_to.sum(1, keepdim=True).clamp(min=1)

@@ -1,46 +1,38 @@
 """Carry out a job: get its features, build its model, train it, and see what it learned."""
 
-import dataclasses
 import logging
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext
-from itertools import chain
 
 import numpy as np
 import torch
 from msgspec.structs import replace
 
 from capkit import __version__
-from capkit.config import BUNDLED_MODEL, Architecture, read_config
+from capkit.config import BUNDLED_MODEL
 from capkit.data.split_record import record_splits
-from capkit.data.store import FeatureStore, StoreHeader
+from capkit.data.store import StoreHeader
 from capkit.errors import CapkitError
 from capkit.models.captioner import Captioner
 from capkit.models.storage import load_model
-from capkit.text.names import NAME_TOKENS
-from capkit.text.tokenizer import tokenize
 from capkit.text.vocabulary import SPECIAL_TOKENS
-from capkit.training.batches import Examples
-from capkit.training.borrowing import plan_borrowing
 from capkit.training.captions import Captions
 from capkit.training.feature_source import Extract, open_features
-from capkit.training.init import first_model, resumed_model, text_embedder
-from capkit.training.job import Job, split_for
+from capkit.training.init import first_model, number_captions, resumed_model
+from capkit.training.job import Job
 from capkit.training.loop import Trainer
-from capkit.training.names import cued_captions, new_bank
 from capkit.training.new_words import start_new_words
-from capkit.training.outcome import Outcome, assess_run
+from capkit.training.outcome import TrainResult, assess_run, find_failure
 from capkit.training.run_folder import START_FOLDER, RunFolder, copy_model
-from capkit.training.run_record import LOCK_FILE, RUN_FORMAT, RunRecord
+from capkit.training.run_record import LOCK_FILE, RECORD_FILE, RUN_FORMAT, RunRecord
 from capkit.training.share import write_share_folder
 from capkit.training.stages import Stage, plan_stages
-from capkit.training.teaching import judge_for, teach_subjects
-from capkit.training.text_bank import own_texts
+from capkit.training.teaching import gather_examples, judge_for
 from capkit.training.validation import PhotoSet
 from capkit.utils.devices import torch_device
 from capkit.utils.distributed import ProcessGroup, process_group
-from capkit.utils.files import exclusive
+from capkit.utils.files import exclusive, write_json
 
 log = logging.getLogger(__name__)
 
@@ -55,19 +47,12 @@ def _prepare_device(requested: str | None, group: ProcessGroup) -> str:
     return device
 
 
-def _model_name(architecture: Architecture) -> str:
-    if architecture.semantics:
-        return "the object-semantics Transformer"
-    if architecture.encoder == architecture.decoder == "plain":
-        return "the plain Transformer"
-    return "LREGT"
-
-
 def _announce(job: Job, device: str) -> None:
     """Name the model, the extractor, the device and the folder, before any long work."""
     options = job.options
-    model = _model_name(job.recipe.model)
-    action = f"Fine-tuning {job.start_name} ({model})" if job.start else f"Training {model} from scratch"
+    action = (
+        f"Fine-tuning {job.start_name} ({job.model_name})" if job.start else f"Training {job.model_name} from scratch"
+    )
     if options.store and options.store.header.extractor:
         features = f"{options.store.header.extractor.name} features from {options.features[0]}"
     elif options.features:
@@ -93,21 +78,6 @@ def _has_own_model(job: Job, folder: RunFolder) -> bool:
     return True
 
 
-def _read_captions(job: Job, resuming: bool) -> tuple[Captions, int]:
-    """Return the training captions as ids, and how many tokens were known before this run added its own."""
-    texts = [*(photo.captions for photo in job.train_photos), *job.extra_captions]
-    words = (map(split_for(job.recipe), captions) for captions in texts)
-    if resuming:  # the vocabulary belongs to the weights, so it is never worked out again
-        assert job.record
-        return Captions.of_words(words, None, read_config(job.out).vocabulary), job.record.known_tokens
-    known = read_config(job.start).vocabulary if job.start else SPECIAL_TOKENS
-    reserved = [*known, *(token for token in NAME_TOKENS if job.recipe.names and token not in known)]
-    captions = Captions.of_words(words, job.recipe.min_word_count, reserved)
-    if not job.start and len(captions.vocabulary.tokens) == len(reserved):
-        raise CapkitError(f"No word is seen {job.recipe.min_word_count} times in training. Use --set min_word_count=1.")
-    return captions, len(known)
-
-
 def _log_sizes(model: Captioner, captions: Captions, known_tokens: int) -> None:
     max_length = model.config.architecture.max_length
     vocab_size = len(model.config.vocabulary)
@@ -123,38 +93,10 @@ def _log_sizes(model: Captioner, captions: Captions, known_tokens: int) -> None:
     )
 
 
-def _examples(job: Job, model: Captioner, train_set: PhotoSet, captions: Captions) -> Examples:
-    """Gather what the batches are made from."""
-    config = model.config
-    store = train_set.store
-    barred_texts = own_texts(job.train_photos, config.bank, config.texts_per_crop) if config.bank else None
-    borrowing = None
-    if job.extra_captions:
-        assert isinstance(store, FeatureStore)
-        device = str(model.device)
-        embed = text_embedder(job, store.header, device)
-        borrowing = plan_borrowing(store, train_set.rows, train_set.references, job.extra_captions, embed, device)
-    return Examples(store, train_set.rows, captions, barred_texts, borrowing)
-
-
-def _teach_names(
-    job: Job, model: Captioner, train_set: PhotoSet, examples: Examples, teacher: Captioner | None
-) -> Examples:
-    """Give the model its bank of names, if it has none yet, and return the examples with cues in their captions."""
-    config = model.config
-    bank = config.names or new_bank(config.extractor, train_set, str(model.device))
-    bank, cued = cued_captions(bank, train_set, job.recipe.seed, teacher)
-    model.config = replace(config, names=bank)
-    extra = (map(tokenize, captions) for captions in job.extra_captions)
-    return dataclasses.replace(examples, captions=Captions.of_words(chain(cued, extra), None, config.vocabulary))
-
-
 def _teacher(job: Job, device: str) -> Captioner | None:
     """Return the model that the run imitates, if it has a scope or xe.distil."""
-    if not job.recipe.xe.distil and job.recipe.scope == "none":
+    if not job.start or (not job.recipe.xe.distil and job.recipe.scope == "none"):
         return None
-    if not job.start or job.from_photos:
-        raise CapkitError("xe.distil needs a model to start from, and an extractor that is not tuned.")
     return load_model(job.out / START_FOLDER if job.start_was_replaced else job.start).place(device)
 
 
@@ -176,15 +118,15 @@ def _record_run(
             cues=tuple(cues),
             capkit_version=__version__,
         )
-        folder.write_record(record)
+        write_json(job.out / RECORD_FILE, record)
     elif job.record.recipe != job.recipe:
         log.info("Giving the run more epochs.")
         folder.lengthen(job.record.recipe, job.recipe, stages[0].batches.per_epoch)
-        folder.write_record(replace(job.record, recipe=job.recipe))
+        write_json(job.out / RECORD_FILE, replace(job.record, recipe=job.recipe))
     record_splits(job.out, job.dataset, None if job.start_was_replaced else job.start)
 
 
-def run_job(job: Job, extract: Extract) -> Outcome:
+def run_job(job: Job, extract: Extract) -> TrainResult:
     """Train or resume a run. `extract` fills its store, if it needs one. All of a group's processes call it."""
     group = process_group()
     folder = RunFolder(job.out)
@@ -192,7 +134,7 @@ def run_job(job: Job, extract: Extract) -> Outcome:
     _announce(job, device)
     resuming = _has_own_model(job, folder)
     teacher = _teacher(job, device)
-    captions, known_tokens = _read_captions(job, resuming)
+    captions, known_tokens = number_captions(job, resuming)
 
     group.barrier()  # every process has looked at the folder before rank 0 changes it
     with exclusive(job.out / LOCK_FILE, job.out) if group.is_rank_zero else nullcontext():
@@ -200,10 +142,7 @@ def run_job(job: Job, extract: Extract) -> Outcome:
         store = open_features(job, photos, extract)
         if job.record and job.record.features.identity != store.header.identity:
             raise CapkitError(f"{job.out} was trained on other features. Give those, or choose another --out.")
-        if isinstance(store, FeatureStore):
-            rows = store.require_current(job.dataset, photos)
-        else:
-            rows = store.rows([photo.name for photo in photos])
+        rows = store.require_current(job.dataset, photos)
         train_set = PhotoSet(store, job.train_photos, rows[: len(job.train_photos)])
         val_set = PhotoSet(store, job.val_photos, rows[len(job.train_photos) :])
 
@@ -215,10 +154,7 @@ def run_job(job: Job, extract: Extract) -> Outcome:
         model.place(device)
         _log_sizes(model, captions, known_tokens)
 
-        examples = _examples(job, model, train_set, captions)
-        xe_examples = _teach_names(job, model, train_set, examples, teacher) if job.recipe.names else examples
-        if cues and teacher:
-            examples, xe_examples = teach_subjects(job, model, teacher, train_set, examples, cues)
+        examples, xe_examples = gather_examples(job, model, teacher, train_set, captions, cues)
         if job.start and not resuming and job.recipe.xe.new_word_rate:
             start_new_words(model, xe_examples, known_tokens)
         stages = plan_stages(job.recipe, model, examples, group, xe_examples, teacher)
@@ -226,24 +162,23 @@ def run_job(job: Job, extract: Extract) -> Outcome:
             _record_run(job, folder, store.header, known_tokens, cues, stages)
             if teacher and job.start == BUNDLED_MODEL and not resuming:
                 copy_model(job.start, job.out / START_FOLDER)
-        trainer = Trainer(
-            model,
-            job.recipe,
-            stages,
-            val_set,
-            folder,
-            group,
-            job.options.workers,
-            known_tokens,
-            has_learned=judge_for(job, model, train_set, cues, known_tokens),
-            start_model=teacher if cues else None,
-        )
-        trainer.run(job.options.max_steps, validate_first=job.start is not None)
+        has_learned = judge_for(job, model, train_set, cues, known_tokens)
+        workers = job.options.workers
+        trainer = Trainer(model, job.recipe, stages, val_set, folder, group, workers, known_tokens, has_learned)
+        start_model = teacher if cues else model  # the new cues mean nothing to the untrained model
+        trainer.run(job.options.max_steps, start_model if job.start else None)
 
-        outcome = None
+        result = None
+        failure = None
         if group.is_rank_zero:
-            outcome = assess_run(model, folder, train_set, val_set, job.recipe.beam, trainer.total_steps)
-            write_share_folder(job, outcome, model, _model_name(job.recipe.model))
-        outcome = group.broadcast(outcome)
-    assert outcome
-    return outcome
+            result = assess_run(job, model, val_set or train_set, trainer.total_steps)
+            write_share_folder(job, result, model)
+            failure = find_failure(model, result.after, train_set, job.recipe.beam) if result.finished else None
+        result, failure = group.broadcast((result, failure))
+    if failure:
+        advice = "Try more epochs, more photos or another learning rate."
+        if not job.start:
+            advice += " A small set does far better from the bundled model, which is the default without --preset."
+        raise CapkitError(f"The model in {job.out} learned nothing: {failure}. {advice}")
+    assert result
+    return result

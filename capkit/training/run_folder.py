@@ -1,8 +1,8 @@
 """What a run writes as it goes: the model that it keeps, the first stage's model, the checkpoint and the logs."""
 
 import json
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,10 @@ from torch.utils.tensorboard import SummaryWriter
 
 from capkit.config import CONFIG_FILE, WEIGHTS_FILE
 from capkit.data.split_record import SPLITS_FILE
-from capkit.errors import CapkitError
 from capkit.models.captioner import Captioner
 from capkit.models.storage import read_notes, read_tensors, save_model, write_tensors
 from capkit.training.recipe import Recipe
-from capkit.training.run_record import FEATURES_FILE, RECORD_FILE, RunRecord, read_record
+from capkit.training.run_record import FEATURES_FILE, RECORD_FILE, read_record
 from capkit.training.train_step import WeightAverage
 from capkit.utils.display import printable
 from capkit.utils.files import TEMPORARY_SUFFIX, atomic, write_json
@@ -28,18 +27,6 @@ LOG_FILE = "log.jsonl"
 FIRST_STAGE_FOLDER = "xe"
 START_FOLDER = "start"  # a copy of the bundled model, for a run that imitates it
 
-_OWN_FILES = (
-    CONFIG_FILE,
-    WEIGHTS_FILE,
-    CHECKPOINT_FILE,
-    RECORD_FILE,
-    SPLITS_FILE,
-    LOG_FILE,
-    f"{FEATURES_FILE}.partial",
-)
-# The names that `atomic` gives those files while it writes them.
-_OWN_TEMPORARY_FILE = re.compile(rf"\.({'|'.join(map(re.escape, _OWN_FILES))})\.\d+{re.escape(TEMPORARY_SUFFIX)}")
-
 
 def copy_model(source: Path, target: Path) -> None:
     """Copy a model's two files into another folder."""
@@ -48,11 +35,13 @@ def copy_model(source: Path, target: Path) -> None:
             temporary.write_bytes((source / name).read_bytes())
 
 
-class Validated(msgspec.Struct, frozen=True):
-    """How the model of one step did."""
+@dataclass(frozen=True)
+class Snapshot:
+    """How a run's model did at one step."""
 
     step: int  # 0 is the model that the run started from
-    val_cider: float | None = None  # None when there are too few val photos for a score
+    val_cider: float | None = None  # None when the set has too few val photos for a score
+    captions: dict[str, str] = field(default_factory=dict)  # of a few photos, by name
 
 
 class RunFolder:
@@ -66,42 +55,34 @@ class RunFolder:
         """The folder of the cross-entropy model from which SCST starts."""
         return RunFolder(self.path / FIRST_STAGE_FOLDER)
 
-    def write_record(self, record: RunRecord) -> None:
-        write_json(self.path / RECORD_FILE, record)
-
     def end_cross_entropy(self, epochs: int) -> None:
         """Record that this stage is over after so many epochs. The run is then one that was given no more."""
         record = read_record(self.path)
         assert record
         recipe = replace(record.recipe, xe=replace(record.recipe.xe, epochs=epochs))
-        self.write_record(replace(record, recipe=recipe))
+        write_json(self.path / RECORD_FILE, replace(record, recipe=recipe))
 
     def remove_temporary_files(self) -> None:
         """Remove the half-written files of a process that was killed, and nothing else."""
+        own = (CONFIG_FILE, WEIGHTS_FILE, CHECKPOINT_FILE, RECORD_FILE, SPLITS_FILE, LOG_FILE)
         for folder in (self.path, self.first_stage.path):
-            for entry in folder.glob(f".*{TEMPORARY_SUFFIX}"):
-                if _OWN_TEMPORARY_FILE.fullmatch(entry.name) and entry.is_file():
-                    entry.unlink()
+            for file in folder.glob(f".*{TEMPORARY_SUFFIX}"):
+                name, _, process = file.stem[1:].rpartition(".")  # as `atomic` names them
+                if name in (*own, f"{FEATURES_FILE}.partial") and process.isdigit():
+                    file.unlink()
 
     @property
     def has_model(self) -> bool:
         return (self.path / WEIGHTS_FILE).is_file()
 
-    def missing_model(self) -> CapkitError:
-        """Return the error for a run whose kept model has been removed."""
-        return CapkitError(f"{self.path / WEIGHTS_FILE} is missing. Put it back, or start anew with another --out.")
-
     @property
-    def kept(self) -> Validated | None:
+    def kept(self) -> Snapshot:
         """How the folder's model did. That is stored in the weights' own file, so that no crash can part the two."""
-        if not self.has_model:
-            return None
-        return msgspec.convert(read_notes(self.path / WEIGHTS_FILE), Validated, strict=False)
+        return msgspec.convert(read_notes(self.path / WEIGHTS_FILE), Snapshot, strict=False)
 
-    def offer(self, model: Captioner, result: Validated, precision: str, keep: str) -> bool:
+    def offer(self, model: Captioner, result: Snapshot, precision: str, keep: str) -> bool:
         """Store the model, unless `keep` is "best" and a better one is stored. Return whether it was stored."""
-        kept = self.kept
-        score_to_beat = kept.val_cider if kept and keep == "best" else None
+        score_to_beat = self.kept.val_cider if self.has_model and keep == "best" else None
         notes = {"step": str(result.step)}
         if result.val_cider is not None:
             if score_to_beat is not None and result.val_cider < score_to_beat:
@@ -110,13 +91,8 @@ class RunFolder:
         save_model(model, self.path, precision, notes)
         return True
 
-    def _kept_weights(self) -> dict[str, Tensor]:
-        if not self.has_model:
-            raise self.missing_model()
-        return read_tensors(self.path / WEIGHTS_FILE)
-
     def load_kept_weights(self, model: Captioner) -> None:
-        model.load_state_dict(self._kept_weights())
+        model.load_state_dict(read_tensors(self.path / WEIGHTS_FILE))
 
     @property
     def saved_step(self) -> int:
@@ -164,21 +140,14 @@ class RunFolder:
         old_steps = old.xe.epochs * steps_per_epoch
         if new.xe.epochs > old.xe.epochs and self.saved_step > old_steps:
             # SCST has begun. Cross-entropy goes on from its own model, with a fresh optimiser, and SCST is done again.
-            weights = self.first_stage._kept_weights()
+            weights = read_tensors(self.first_stage.path / WEIGHTS_FILE)
             self._write_checkpoint(old_steps, {f"model/{name}": tensor for name, tensor in weights.items()})
 
-
-def _whole_lines(folder: Path) -> Iterator[bytes]:
-    """Yield the log's lines, but not a last one that a crash cut off."""
-    path = folder / LOG_FILE
-    if path.exists():
-        yield from (line for line in path.read_bytes().splitlines(keepends=True) if line.endswith(b"\n"))
-
-
-def first_validation(folder: Path) -> dict[str, Any] | None:
-    """Return the log's first entry that has a val score, if there is one."""
-    entries = map(json.loads, _whole_lines(folder))
-    return next((entry for entry in entries if "val_cider" in entry), None)
+    def read_log(self) -> list[dict[str, Any]]:
+        """Return the log's entries, but not a last one that a crash cut off."""
+        path = self.path / LOG_FILE
+        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+        return [json.loads(line) for line in lines if line.endswith(b"\n")]
 
 
 class TrainingLogger:
@@ -187,14 +156,12 @@ class TrainingLogger:
     Entries after the step `resumed_after` will happen again, so it drops them first.
     """
 
-    def __init__(self, folder: Path, resumed_after: int) -> None:
-        self.path = folder / LOG_FILE
-        kept_lines = []
-        if resumed_after:
-            kept_lines = [line for line in _whole_lines(folder) if json.loads(line)["step"] <= resumed_after]
+    def __init__(self, folder: RunFolder, resumed_after: int) -> None:
+        self.path = folder.path / LOG_FILE
+        kept = [entry for entry in folder.read_log() if resumed_after and entry["step"] <= resumed_after]
         with atomic(self.path) as temporary:
-            temporary.write_bytes(b"".join(kept_lines))
-        self.board = SummaryWriter(folder / "tensorboard", purge_step=resumed_after + 1)
+            temporary.write_bytes("".join(json.dumps(entry) + "\n" for entry in kept).encode())
+        self.board = SummaryWriter(folder.path / "tensorboard", purge_step=resumed_after + 1)
 
     def write(
         self, stage: str, step: int, epoch: int, metrics: Mapping[str, float], samples: Mapping[str, str] | None = None

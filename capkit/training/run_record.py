@@ -62,11 +62,6 @@ def existing_versions(first: Path) -> list[Path]:
     return list(itertools.takewhile(lambda folder: (folder / RECORD_FILE).is_file(), folders))
 
 
-def _is_utf8(path: Path) -> bool:
-    """Whether a path is text. Python keeps the bytes of any other as surrogates."""
-    return not re.search("[\ud800-\udfff]", str(path))
-
-
 def _may_precede_a_run(entry: Path) -> bool:
     """Whether a folder can become a run with this in it: features, or hidden files that a run leaves alone."""
     if entry.name == LOCK_FILE:
@@ -76,16 +71,15 @@ def _may_precede_a_run(entry: Path) -> bool:
 
 def read_record(folder: Path) -> RunRecord | None:
     """Read a run's record, or return None for a folder that is free to become one. Any other folder is refused."""
-    if not _is_utf8(folder):
+    if re.search("[\ud800-\udfff]", str(folder)):  # Python keeps bytes that are not UTF-8 as surrogates
         raise CapkitError(f"TensorBoard cannot write in {folder}, whose name is not UTF-8. Choose another --out.")
     file = folder / RECORD_FILE
     if file.is_file():
         return decode_stored(file.read_bytes(), RunRecord, "run", file)
-    if not folder.exists():
-        return None
-    if not folder.is_dir():
+    if folder.is_file():
         raise CapkitError(f"{folder} is a file, and a run needs a folder. Choose another --out.")
-    others = sorted(entry.name for entry in folder.iterdir() if not _may_precede_a_run(entry))
+    entries = folder.iterdir() if folder.exists() else ()
+    others = sorted(entry.name for entry in entries if not _may_precede_a_run(entry))
     if others:
         raise CapkitError(f"{folder} is not a run, and holds {some_of(others)}. Choose another --out.")
     return None

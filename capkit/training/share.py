@@ -13,7 +13,7 @@ from capkit.artifacts.manifest import portable_config
 from capkit.config import BUNDLED_MODEL, CONFIG_FILE, WEIGHTS_FILE, ExtractorSpec, read_config
 from capkit.models.captioner import Captioner
 from capkit.training.job import Job
-from capkit.training.outcome import Outcome
+from capkit.training.outcome import TrainResult
 from capkit.utils.files import atomic, write_json
 
 SHARE_FOLDER = "share"
@@ -50,21 +50,21 @@ def _describe_extractor(extractor: ExtractorSpec | None) -> str:
     return "; ".join(descriptions)
 
 
-def _facts(job: Job, outcome: Outcome, model: Captioner, model_name: str) -> str:
+def _facts(job: Job, result: TrainResult, model: Captioner) -> str:
     """Return the part of the card that follows from the run, as Markdown."""
     extractor = model.config.extractor
     command = "caption photo.jpg" if extractor else "eval DATASET --features FEATURES"
     start = "capkit's bundled model" if job.start == BUNDLED_MODEL else "another model"
     rows = {
-        "Model": model_name,
+        "Model": job.model_name,
         "Parameters": f"{sum(weight.numel() for weight in model.parameters()) / 1e6:.2f} M",
         "Extractor": _describe_extractor(extractor),
         "Training": f"{len(job.train_photos):,} photos, from {start if job.start else 'scratch'}",
-        "Steps": f"{outcome.steps:,} of {outcome.total_steps:,}",
+        "Steps": f"{result.steps:,} of {result.total_steps:,}",
         "capkit": __version__,
     }
-    if outcome.kept.val_cider is not None:
-        rows["Val CIDEr-D"] = f"{outcome.kept.val_cider:.1f} on {len(job.val_photos):,} photos"
+    if result.after.val_cider is not None:
+        rows["Val CIDEr-D"] = f"{result.after.val_cider:.1f} on {len(job.val_photos):,} photos"
     settings = msgspec.json.format(msgspec.json.encode(job.recipe)).decode()
     blocks = [
         f"```sh\ncapkit {command} --model hf:OWNER/NAME\n```",
@@ -84,10 +84,10 @@ def _write_card(path: Path, facts: str) -> None:
             temporary.write_bytes(before + b"\n\n".join([_FACTS_START, facts.encode(), _FACTS_END]) + after)
 
 
-def write_share_folder(job: Job, outcome: Outcome, model: Captioner, model_name: str) -> None:
+def write_share_folder(job: Job, result: TrainResult, model: Captioner) -> None:
     """Copy the model that a run keeps into its `share/` folder, and bring the card up to date."""
     folder = job.out / SHARE_FOLDER
     write_json(folder / CONFIG_FILE, portable_config(read_config(job.out)))
     with atomic(folder / WEIGHTS_FILE) as temporary:
         shutil.copyfile(job.out / WEIGHTS_FILE, temporary)
-    _write_card(folder / CARD_FILE, _facts(job, outcome, model, model_name))
+    _write_card(folder / CARD_FILE, _facts(job, result, model))

@@ -11,7 +11,7 @@ from functools import partial
 from capkit.models.captioner import Captioner
 from capkit.training.batches import Batches, Examples
 from capkit.training.objectives import CrossEntropy, Distillation, Objective, SelfCritical
-from capkit.training.recipe import CrossEntropySettings, Recipe, SelfCriticalSettings, StageSettings
+from capkit.training.recipe import CrossEntropySettings, Recipe, StageSettings
 from capkit.training.reward import CiderReward
 from capkit.utils.devices import has_bf16
 from capkit.utils.distributed import ProcessGroup
@@ -20,39 +20,28 @@ _PAPER_XE_EPOCHS = 19
 _PAPER_WARMUP = 20_000  # w in equation 20
 
 
-def _plain_rate(settings: StageSettings, step: int, steps_per_epoch: int) -> float:
-    """Return the rate of the constant schedule, or of the cosine one: a straight rise, then half a cosine to 0."""
+def learning_rate(settings: StageSettings, steps_per_epoch: int, width: int, step: int) -> float:
+    """Return the rate of a stage's step. The cosine schedule is a straight rise, then half a cosine to 0."""
+    peak = settings.learning_rate
     if settings.schedule == "constant":
-        return settings.learning_rate
-    total = settings.epochs * steps_per_epoch
-    warmup = min(settings.warmup_steps, total // 2)
-    if step < warmup:
-        return settings.learning_rate * (step + 1) / warmup
-    return settings.learning_rate * (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
+        return peak
+    if settings.schedule == "cosine":
+        total = settings.epochs * steps_per_epoch
+        warmup = min(settings.warmup_steps, total // 2)
+        if step < warmup:
+            return peak * (step + 1) / warmup
+        return peak * (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
 
-
-def cross_entropy_rate(settings: CrossEntropySettings, step: int, steps_per_epoch: int) -> float:
-    """Return a cross-entropy step's rate. The paper's rises for three epochs, and falls after epochs 10 and 12."""
-    if settings.schedule != "paper":
-        return _plain_rate(settings, step, steps_per_epoch)
+    # The paper's equation 20. It counts epochs through both stages, so SCST's first is its 20th.
     epoch = step // steps_per_epoch + 1
-    if epoch <= 10:
-        return settings.learning_rate * min(epoch / 4, 1)
-    if epoch <= 12:
-        return settings.learning_rate * 0.2
-    return settings.learning_rate * 0.04
-
-
-def self_critical_rate(settings: SelfCriticalSettings, step: int, steps_per_epoch: int, width: int) -> float:
-    """Return an SCST step's rate. The paper counts epochs through both stages, so this stage's first is its 20th."""
-    if settings.schedule != "paper":
-        return _plain_rate(settings, step, steps_per_epoch)
-    epoch = _PAPER_XE_EPOCHS + step // steps_per_epoch + 1
-    if epoch <= 28:
-        return settings.learning_rate
+    if isinstance(settings, CrossEntropySettings):
+        if epoch <= 10:
+            return peak * min(epoch / 4, 1)
+        return peak * (0.2 if epoch <= 12 else 0.04)
+    epoch += _PAPER_XE_EPOCHS
     if epoch <= 40:
-        return settings.learning_rate * 0.1
-    return width**-0.5 * min(epoch**-0.5, epoch * _PAPER_WARMUP**-1.5)  # the last line of equation 20
+        return peak * (1 if epoch <= 28 else 0.1)
+    return width**-0.5 * min(epoch**-0.5, epoch * _PAPER_WARMUP**-1.5)
 
 
 @dataclass(frozen=True)
@@ -63,7 +52,6 @@ class Stage:
     settings: StageSettings
     batches: Batches
     make_objective: Callable[[], Objective]  # the reward's tables take time, so they wait until they are needed
-    rate: Callable[[int], float]  # from a step within the stage to its learning rate
 
     @property
     def steps(self) -> int:
@@ -90,27 +78,16 @@ def plan_stages(
             return Distillation(model, teacher, bf16, xe)
         return CrossEntropy(model, bf16, xe.label_smoothing, xe.feature_dropout)
 
+    def scst_objective() -> Objective:
+        reward = CiderReward(examples.captions, scst.reward_end_token, model.config.verbatim)
+        return SelfCritical(model, bf16, scst, recipe.beam, reward)
+
     xe_examples = xe_examples or examples
     if xe.batch_of == "captions":
         xe_examples = xe_examples.one_per_caption()
     xe_batches = make_batches(
         xe_examples, xe.batch, (recipe.seed, 0), recipe.model.max_length, xe.keep_tokens, xe.extra_share
     )
-    xe_stage = Stage(
-        name="xe",
-        settings=xe,
-        batches=xe_batches,
-        make_objective=xe_objective,
-        rate=lambda step: cross_entropy_rate(xe, step, xe_batches.per_epoch),
-    )
     scst_batches = make_batches(examples, scst.batch, (recipe.seed, 1), None, scst.keep_tokens, scst.extra_share)
-    scst_stage = Stage(
-        name="scst",
-        settings=scst,
-        batches=scst_batches,
-        make_objective=lambda: SelfCritical(
-            model, bf16, scst, recipe.beam, CiderReward(examples.captions, scst.reward_end_token, model.config.verbatim)
-        ),
-        rate=lambda step: self_critical_rate(scst, step, scst_batches.per_epoch, recipe.model.width),
-    )
-    return [stage for stage in (xe_stage, scst_stage) if stage.settings.epochs]
+    stages = [Stage("xe", xe, xe_batches, xe_objective), Stage("scst", scst, scst_batches, scst_objective)]
+    return [stage for stage in stages if stage.settings.epochs]

@@ -105,10 +105,10 @@ class _Cluster(NamedTuple):
     size: int
 
 
-def _clusters(descriptors: np.ndarray, most: int) -> list[_Cluster]:
+def _clusters(descriptors: np.ndarray, max_count: int) -> list[_Cluster]:
     """Gather photos around the most typical one, and go on with the others. Buses and trains so get one each."""
     clusters: list[_Cluster] = []
-    while len(descriptors) and len(clusters) < most:
+    while len(descriptors) and len(clusters) < max_count:
         prototype = descriptors[(descriptors @ descriptors.mean(0)).argmax()]
         for _ in range(2):
             is_member = descriptors @ prototype >= MIN_SIMILARITY

@@ -1,24 +1,31 @@
-"""What fine-tuning adds to a set's captions, and how it judges that the model has learned them.
+"""What a run adds to a set's captions, and how it judges that the model has learned them.
 
-Each caption gets its subject's cue. Each photo also gets an ordinary caption, which the starting model writes, and on
-which the new model imitates it. So the new model writes as it was taught after a cue, and as before without one.
+In fine-tuning, each caption gets its subject's cue. Each photo also gets an ordinary caption, which the starting model
+writes, and on which the new model imitates it. So it writes as it was taught after a cue, and as before without one.
 """
 
 import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from itertools import chain
 
 import numpy as np
+from msgspec.structs import replace
 
 from capkit.config import Scope, read_config
 from capkit.data.store import FeatureStore
+from capkit.extractors.text_tower import embed_texts
 from capkit.models.captioner import Captioner
+from capkit.text.tokenizer import tokenize
 from capkit.text.vocabulary import Vocabulary
 from capkit.training.batches import Examples
+from capkit.training.borrowing import plan_borrowing
 from capkit.training.captions import Captions
 from capkit.training.job import Job, split_for
+from capkit.training.names import cued_captions, new_bank
 from capkit.training.subjects import MIN_PHOTOS, NEARLY_ALL, Phrase, Tokens, describe_photos, fit_scope, phrases_of
+from capkit.training.text_bank import own_texts, text_tower
 from capkit.training.validation import PhotoSet, write_greedily
 
 _MIN_ORDINARY_CAPTIONS = 48  # a set with fewer photos gets two for each
@@ -110,18 +117,34 @@ def new_scope(job: Job, train_set: PhotoSet, vocabulary: Vocabulary) -> tuple[Sc
     return fit_scope(captions, descriptors, start, len(vocabulary.tokens), for_all=job.recipe.scope == "all")
 
 
-def teach_subjects(
-    job: Job, model: Captioner, teacher: Captioner, train_set: PhotoSet, examples: Examples, cues: Sequence[str]
+def gather_examples(
+    job: Job, model: Captioner, teacher: Captioner | None, train_set: PhotoSet, captions: Captions, cues: Sequence[str]
 ) -> tuple[Examples, Examples]:
-    """Return the examples with their subjects' cues, and the same with the teacher's ordinary captions added."""
-    cued = [[[cue, *tokens] for tokens in own] for cue, own in zip(cues, _split_captions(job), strict=True)]
-    ordinary = _ordinary_captions(teacher, train_set, job.recipe.seed)
-    both = [[*taught, *own] for taught, own in zip(cued, ordinary, strict=True)]
-    vocabulary = model.config.vocabulary
-    return (
-        dataclasses.replace(examples, captions=Captions.of_words(cued, None, vocabulary)),
-        dataclasses.replace(examples, captions=Captions.of_words(both, None, vocabulary)),
-    )
+    """Return what SCST trains on, and what cross-entropy does. A model that learns names gets its bank here."""
+    config = model.config
+    device = str(model.device)
+    barred_texts = own_texts(job.train_photos, config.bank, config.texts_per_crop) if config.bank else None
+    borrowing = None
+    if job.extra_captions:
+        assert isinstance(train_set.store, FeatureStore)
+        embed = partial(embed_texts, text_tower(config.extractor), device=device)
+        references = train_set.references
+        borrowing = plan_borrowing(train_set.store, train_set.rows, references, job.extra_captions, embed, device)
+
+    xe_captions = captions
+    if job.recipe.names:
+        bank = config.names or new_bank(config.extractor, train_set, device)
+        bank, with_slots = cued_captions(bank, train_set, job.recipe.seed, teacher)
+        model.config = replace(config, names=bank)
+        extra = (map(tokenize, own) for own in job.extra_captions)
+        xe_captions = Captions.of_words(chain(with_slots, extra), None, config.vocabulary)
+    if cues and teacher:
+        cued = [[[cue, *tokens] for tokens in own] for cue, own in zip(cues, _split_captions(job), strict=True)]
+        ordinary = _ordinary_captions(teacher, train_set, job.recipe.seed)
+        captions = Captions.of_words(cued, None, config.vocabulary)
+        xe_captions = Captions.of_words(map(chain, cued, ordinary), None, config.vocabulary)
+    examples = Examples(train_set.store, train_set.rows, captions, barred_texts, borrowing)
+    return examples, dataclasses.replace(examples, captions=xe_captions)
 
 
 def judge_for(

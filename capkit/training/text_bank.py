@@ -1,4 +1,4 @@
-"""The texts that cross-modal context retrieves from."""
+"""The texts that cross-modal context retrieves from, and the text tower that embeds a run's texts."""
 
 import logging
 from collections import Counter
@@ -8,9 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from capkit.config import ExtractorSpec
 from capkit.data.dataset import Dataset
 from capkit.data.photo import Photo
 from capkit.errors import CapkitError
+from capkit.registry import default_checkpoint, has_text_tower
 from capkit.text.tokenizer import tokenize
 from capkit.utils.files import read_text
 
@@ -21,6 +23,14 @@ _LINKING_WORDS = frozenset(
     ("and", "at", "by", "for", "from", "in", "is", "are", "near", "next", "on", "that", "to", "while", "with")
 )
 _NO_TEXT = -1
+
+
+def text_tower(extractor: ExtractorSpec | None, backbone: str | None = None) -> str:
+    """Return the checkpoint of the named backbone, or of the first that embeds text, or else SigLIP's."""
+    for part in extractor.parts if extractor else ():
+        if has_text_tower(part.name) and backbone in (None, part.name):
+            return part.checkpoint
+    return default_checkpoint("siglip")
 
 
 def normalised(text: str) -> str:
@@ -69,7 +79,7 @@ def make_bank(dataset: Dataset, file: Path | None, size: int) -> tuple[str, ...]
 
 
 def own_texts(photos: Sequence[Photo], bank: Sequence[str], per_crop: int) -> np.ndarray:
-    """Return the indices [photos, most] of the texts that each photo may not retrieve, padded with -1.
+    """Return the indices [photos, any] of the texts that each photo may not retrieve, padded with -1.
 
     Those are the texts that its own captions hold. A new photo has no such help, so training must not rely on it.
     """
@@ -78,7 +88,7 @@ def own_texts(photos: Sequence[Photo], bank: Sequence[str], per_crop: int) -> np
     for photo in photos:
         texts = phrases_of(photo) | {normalised(caption) for caption in photo.captions}
         rows.append(sorted(index_of[text] for text in texts if text in index_of))
-    most = max(1, *map(len, rows))
-    if len(bank) - most < per_crop:
+    longest = max(1, *map(len, rows))
+    if len(bank) - longest < per_crop:
         raise CapkitError(f"A bank of {len(bank)} texts is too small. Lower model.texts_per_crop, or give --text-bank.")
-    return np.array([row + [_NO_TEXT] * (most - len(row)) for row in rows], np.int64)
+    return np.array([row + [_NO_TEXT] * (longest - len(row)) for row in rows], np.int64)

@@ -151,7 +151,7 @@ class TrainStep:
 
     def _step(self, batch: Batch) -> Tensor:
         self.optimizer.zero_grad()
-        # On a CPU, flash attention's backward pass is slower than plain products at these sizes.
+        # On a CPU, flash attention's backward pass is slower than plain matmuls at these sizes.
         with sdpa_kernel(SDPBackend.MATH) if self.device.type == "cpu" else nullcontext():
             loss, metric = self.forward(batch)
         loss.backward()

@@ -8,6 +8,7 @@ from torch import nn
 
 from capkit.config import TUNED, ExtractorSpec, ModelConfig
 from capkit.data.dataset import Dataset
+from capkit.data.photo import Photo
 from capkit.data.store import STORE_FORMAT, StoreHeader
 from capkit.extractors.build import load_pretrained_extractor, stable_names
 from capkit.features import Features, Source
@@ -26,9 +27,9 @@ class PhotoStore:
         self.header = StoreHeader(STORE_FORMAT, spec.sources, spec, "fp32")
         self._rows = {photo.name: row for row, photo in enumerate(dataset.photos)}
 
-    def rows(self, names: Sequence[str]) -> np.ndarray:
-        """Return the rows of the photos with these names."""
-        return np.array([self._rows[name] for name in names], np.int64)
+    def require_current(self, dataset: Dataset, photos: Sequence[Photo]) -> np.ndarray:
+        """Return these photos' rows. Unlike stored features, they cannot be out of date."""
+        return np.array([self._rows[photo.name] for photo in photos], np.int64)
 
     def read(self, rows: np.ndarray) -> Features:
         """Decode these rows' photos as captioning does, to uint8 [batch, size, size, 3]."""

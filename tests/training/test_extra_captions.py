@@ -20,7 +20,7 @@ from tests.training.helpers import assert_same_checkpoint, settings
 
 WORDS = ["red", "blue", "cat", "bus"]
 PHOTOS = ["red cat", "blue cat", "red bus"] * 40  # no photo shows a blue bus
-ABSENT = [["blue bus"], ["red cat"]] * 5
+TEXT_ONLY = [["blue bus"], ["red cat"]] * 5
 LOOKS = np.random.default_rng(0).normal(size=(len(WORDS), 6))  # what each word adds to a photo's tokens
 DETAILS = np.array([[1.0], [-1.0]])  # what tells a photo's two tokens apart
 
@@ -39,22 +39,22 @@ def examples(tmp_path):
     write_rows(tmp_path / "store.h5", rows, {"grid": Source(tokens, np.ones((len(rows), 2), bool))}, [1] * len(rows))
     store = FeatureStore(tmp_path / "store.h5")
     captions = [[text] for text in PHOTOS]
-    borrowing = plan_borrowing(store, rows, captions, ABSENT, embed, "cpu")
-    return Examples(store, rows, Captions.read([*captions, *ABSENT], 1), borrowing=borrowing)
+    borrowing = plan_borrowing(store, rows, captions, TEXT_ONLY, embed, "cpu")
+    return Examples(store, rows, Captions.read([*captions, *TEXT_ONLY], 1), borrowing=borrowing)
 
 
-def test_an_absent_photo_gets_the_features_that_it_would_have_had(examples):
+def test_a_text_only_sample_gets_the_features_that_it_would_have_had(examples):
     tokens = examples.features(np.array([len(PHOTOS), 1]), np.array([0.5, 0.5]))["grid"].tokens
     np.testing.assert_allclose(tokens[0], embed(["blue bus"]) @ LOOKS + DETAILS, atol=0.15)
     np.testing.assert_array_equal(tokens[1], examples.store["1"]["grid"].tokens)
 
 
-def test_the_lenders_are_the_most_similar_photos(examples):
+def test_the_neighbours_are_the_most_similar_photos(examples):
     borrowing = examples.borrowing
-    assert {PHOTOS[photo] for photo in borrowing.lender_photos[borrowing.similar[1]]} == {"red cat"}
+    assert {PHOTOS[photo] for photo in borrowing.neighbour_photos[borrowing.similar[1]]} == {"red cat"}
 
 
-def test_an_epoch_has_every_photo_and_a_new_share_of_the_absent_ones(examples):
+def test_an_epoch_has_every_photo_and_a_new_share_of_the_text_only_ones(examples):
     batches = Batches(examples, size=200, seed=(0,), max_length=5, extra_share=0.5)
     epochs = [set(batches._photos_of(step).tolist()) for step in range(4)]
     present = set(range(len(PHOTOS)))
@@ -62,7 +62,7 @@ def test_an_epoch_has_every_photo_and_a_new_share_of_the_absent_ones(examples):
     assert len(set.union(*epochs) - present) > 5
 
 
-def test_a_photos_lender_does_not_depend_on_the_number_of_processes(examples):
+def test_a_photos_neighbour_does_not_depend_on_the_number_of_processes(examples):
     def tokens(group):
         return Batches(examples, size=130, seed=(0,), max_length=5, group=group)(0).features["grid"].tokens
 
@@ -86,7 +86,7 @@ def test_a_run_learns_their_words_and_resumes_only_with_them(train, tmp_path, mo
     def embed_texts(checkpoint, texts, device):
         return np.array([[len(text), text.count("e"), text.count(" ")] for text in texts], np.float32)
 
-    monkeypatch.setattr("capkit.training.init.embed_texts", embed_texts)
+    monkeypatch.setattr("capkit.training.teaching.embed_texts", embed_texts)
     file = write_lines(tmp_path / "more.jsonl", [(number, "a mauve ring") for number in range(8)])
     options = ["--extra-captions", file, *settings("xe.feature_dropout=0.1")]
     train(tmp_path / "whole", *options, "--max-steps=3").succeeded()
@@ -95,7 +95,7 @@ def test_a_run_learns_their_words_and_resumes_only_with_them(train, tmp_path, mo
     train(tmp_path / "run", *options, "--max-steps=3").succeeded()
     assert_same_checkpoint(tmp_path / "run", tmp_path / "whole")
     assert "mauve" in read_config(tmp_path / "run").vocabulary
-    train(tmp_path / "unused", *options, *settings("xe.extra_share=0", "scst.epochs=0")).refused("nothing trains on")
+    train(tmp_path / "unused", *options, *settings("xe.extra_share=0", "scst.epochs=0")).refused("extra_share above 0")
 
 
 def test_feature_dropout_zeroes_its_share_and_keeps_the_mean():

@@ -12,7 +12,7 @@ from capkit.config import read_config
 from capkit.training.batches import Examples
 from capkit.training.captions import Captions
 from capkit.training.recipe import make_recipe
-from capkit.training.stages import plan_stages
+from capkit.training.stages import learning_rate, plan_stages
 from capkit.utils.distributed import ProcessGroup
 from tests.conftest import SAMPLES
 from tests.support import tiny_model
@@ -33,7 +33,8 @@ def stages_of(*settings):
 
 def test_an_epoch_of_single_captions_has_each_once_with_its_own_photo():
     captions, xe, scst = stages_of("xe.batch=2")
-    assert (xe.batches.per_epoch, xe.rate(0), xe.rate(xe.steps - 1)) == (3, 1e-4, 1e-4)
+    assert xe.batches.per_epoch == 3
+    assert [learning_rate(xe.settings, 3, 512, step) for step in (0, xe.steps - 1)] == [1e-4, 1e-4]
     pairs = []
     for batch in map(xe.batches, range(3)):
         for ids, index in zip(batch.captions, batch.image_indices, strict=True):

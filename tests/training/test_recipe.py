@@ -2,7 +2,7 @@ import pytest
 
 from capkit.errors import CapkitError
 from capkit.training.recipe import PRESETS, build_recipe, make_recipe, read_changes
-from capkit.training.stages import cross_entropy_rate, self_critical_rate
+from capkit.training.stages import learning_rate
 
 
 def test_a_settings_file_and_set_change_the_preset_in_that_order(tmp_path):
@@ -36,7 +36,7 @@ def test_every_preset_that_builds_lregt_centres_it():
 def test_the_papers_schedule():
     recipe = make_recipe("lregt")
     assert (recipe.xe.epochs, recipe.xe.batch, recipe.scst.epochs, recipe.scst.batch) == (19, 10, 31, 20)
-    xe_rates = [cross_entropy_rate(recipe.xe, epoch - 1, 1) for epoch in (1, 3, 4, 10, 11, 12, 13, 19)]
+    xe_rates = [learning_rate(recipe.xe, 1, 512, epoch - 1) for epoch in (1, 3, 4, 10, 11, 12, 13, 19)]
     assert xe_rates == pytest.approx([2.5e-5, 7.5e-5, 1e-4, 1e-4, 2e-5, 2e-5, 4e-6, 4e-6])
-    scst_rates = [self_critical_rate(recipe.scst, epoch - 20, 1, 512) for epoch in (20, 28, 29, 40, 41, 50)]
+    scst_rates = [learning_rate(recipe.scst, 1, 512, epoch - 20) for epoch in (20, 28, 29, 40, 41, 50)]
     assert scst_rates == pytest.approx([5e-6, 5e-6, 5e-7, 5e-7, 6.4e-7, 7.8e-7], rel=0.01)

@@ -83,7 +83,7 @@ def test_it_learns_from_m2s_classes_alone_and_keeps_only_their_vectors(cli, toy_
     schedule = "--set=xe.schedule=cosine", "--set=xe.epochs=30", "--set=model.decoder_heads=4"
     command = "train", toy_set, *features, "--preset=semantic", *TINY_SETTINGS, *schedule, "--out", tmp_path / "run"
     cli(*command).refused("needs --label-vectors")
-    cli(*command, "--label-vectors", tmp_path / "absent.txt").refused("no Numberbatch file")
+    cli(*command, "--label-vectors", tmp_path / "absent.txt").refused("Numberbatch file that exists")
     cli(*command, "--label-vectors", tmp_path / "nb.txt").refused("--classes")
     command = (*command[:-1], tmp_path / "second", "--label-vectors", tmp_path / "nb.txt")
     cli(*command, "--classes", tmp_path / "classes.txt").succeeded()
