@@ -99,6 +99,11 @@ def decode_stored(text: bytes | str, kind: type[Record], name: Format, origin: P
         raise CapkitError(f"{origin} is damaged, or was not written by capkit: {error}.") from None
 
 
+def upgrade_store_arrays(arrays: dict[str, Any]) -> None:
+    """A store of capkit 0.1.0 knows only its photos' sizes. Their times and fingerprints are 0, which means unknown."""
+    arrays.setdefault("photo_versions", 0 * arrays["photo_bytes"].repeat(3))
+
+
 # capkit 0.1.0 kept no record of a run's splits.
 
 Splits = Mapping[str, str | None]  # by photo name

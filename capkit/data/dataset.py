@@ -8,14 +8,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from capkit.data.columns import Choices, parse_columns
+from capkit.data.columns import Columns, parse_columns
 from capkit.data.discovery import read_captions
 from capkit.data.frames import cut_into_frames
 from capkit.data.own_splits import apply_own_splits
-from capkit.data.photo import Clip, Photo
+from capkit.data.photo import Clip, Photo, is_video_name
 from capkit.data.photo_files import PhotoSet, find_files, folder_of
 from capkit.data.readers.base import Contents
-from capkit.data.readers.rows import VIDEO_ENDINGS
 from capkit.data.split_record import SplitRecord, apply_records, names_without_files, read_record, rebuild_record
 from capkit.data.splits import Group, draw_splits, group_copies, splits_to_draw
 from capkit.errors import CapkitError, report_together, some_of
@@ -30,7 +29,7 @@ SPLITS = ("train", "val", "test")
 class Dataset(PhotoSet):
     """Photos with captions and splits. Their files need not be there, where stored features or results serve."""
 
-    choices: Choices = field(default_factory=dict)  # what --columns says
+    choices: Columns = field(default_factory=dict)  # what --columns says
     caption_files: list[Path] = field(default_factory=list)  # every file that captions or splits came from
     has_sidecars: bool = False  # whether the captions are text files beside the pictures
     left_out: list[Photo] = field(default_factory=list)  # listed, but with no caption, no split or no picture
@@ -145,7 +144,7 @@ def _name_by_files(dataset: Dataset, contents: Contents, records: Sequence[Split
         dataset.photos = list(contents.photos.values())
     found = set(paths.values())  # only now is it known which of these are videos
     for photo in dataset.photos:
-        if not photo.name.lower().endswith(VIDEO_ENDINGS):
+        if not is_video_name(photo.name):
             photo.clips = ()
         elif not photo.clips and photo.name in found:
             photo.clips = (Clip(0.0, None, photo.captions, photo.origin or photo.name),)
@@ -183,7 +182,9 @@ def _refuse_unused_options(dataset: Dataset, fps: float | None) -> None:
 def _tell_what_was_read(dataset: Dataset, contents: Contents) -> None:
     photos = dataset.photos
     caption_count = sum(len(photo.captions) for photo in photos)
-    log.info("Read %d captions of %d files from %s: %s.", caption_count, len(photos), dataset.caption_file, contents)
+    log.info(
+        "Read %d captions of %d files from %s: %s.", caption_count, len(photos), dataset.caption_file, contents.layout
+    )
     if contents.unusable_captions:
         log.warning("Leaving out %d captions that are rejected, canned or null.", contents.unusable_captions)
 

@@ -9,7 +9,7 @@ from unicodedata import normalize
 from urllib.parse import unquote
 
 from capkit.media.archives.base import EmbeddedPicture
-from capkit.media.folders import MEDIA_SUFFIXES
+from capkit.media.folders import MEDIA_SUFFIXES, VIDEO_SUFFIXES
 
 FRAME_MARK = "#t="  # a video's frame is named film.mp4#t=12.000
 
@@ -62,6 +62,19 @@ def path_parts(path: str) -> Parts:
     path = path.replace("\r\n", "\n").replace("\r", "\n")  # as a text file is read
     path = normalize("NFC", path).replace("\\", "/")
     return tuple(part for part in posixpath.normpath(path).split("/") if part not in ("", ".", ".."))
+
+
+def same_file_key(name: str) -> str:
+    """Return one spelling for `a.jpg` and `./a.jpg`, for either slash, and for an accent however it is encoded."""
+    name = name.replace("\\", "/")
+    if "./" in name or "//" in name:
+        name = posixpath.normpath(name)
+    return name if name.isascii() else normalize("NFC", name)
+
+
+def is_video_name(name: str) -> bool:
+    """Whether a name has a video's extension."""
+    return name[name.rfind(".") :].lower() in VIDEO_SUFFIXES
 
 
 def without_extension(name: str) -> str:

@@ -186,16 +186,19 @@ class PhotoSet:
 
     def excerpt(self, photo: Photo) -> object:
         """Return something that is quick to get, and differs for nearly all different photos of one size."""
-        return photo.embedded.excerpt if photo.embedded else excerpt(self._file(photo), 0, self.size(photo))
+        if photo.embedded:
+            container, size, _, offset, known_fingerprint = photo.embedded
+            return known_fingerprint or excerpt(container, offset, size)
+        return excerpt(self._file(photo), 0, self.size(photo))
 
     def fingerprint(self, photo: Photo) -> int:
         """Return the fingerprint of a photo's file, or 0 if it cannot be read. An unchanged file is read once."""
+        if photo.embedded and photo.embedded.fingerprint:
+            return photo.embedded.fingerprint
         key = (photo.file, self.file_state(photo))
         if key not in self._fingerprints and key[1].size:
             try:
-                self._fingerprints[key] = (
-                    photo.embedded.fingerprint() if photo.embedded else fingerprint(self.path(photo))
-                )
+                self._fingerprints[key] = fingerprint(photo.embedded.read() if photo.embedded else self.path(photo))
             except (OSError, PhotoError):
                 return 0
         return self._fingerprints.get(key, 0)

@@ -24,7 +24,7 @@ from capkit.data.photo_files import PhotoSet
 from capkit.errors import CapkitError, some_of
 from capkit.features import Features, Source, take
 from capkit.media.fingerprint import FileState
-from capkit.migrations import decode_stored, format_version
+from capkit.migrations import decode_stored, format_version, upgrade_store_arrays
 from capkit.utils.cache import has_marker, key_of, write_marker
 from capkit.utils.files import atomic, exclusive
 from capkit.utils.prefetch import load_ahead, usable_cores
@@ -35,7 +35,7 @@ STORE_FORMAT = format_version("store")
 MAX_VALUE = float(np.finfo(np.float16).max)
 
 _SIZES = "photo_bytes"  # [photos]: 0 where a row is not written
-_VERSIONS = "photo_versions"  # [photos, 3]: a `PhotoVersion` without its size; 0 where that is not known
+_VERSIONS = "photo_versions"  # [photos, 3]: the two times and the fingerprint of a file; 0 where they are not known
 _SPARE_BYTES = 2**16  # for HDF5's own structures
 _ROWS_AT_ONCE = 256
 _BYTES_PER_NAME = 100  # for its entry in HDF5's heap, and its rows in the two arrays above
@@ -56,13 +56,6 @@ class StoreHeader(Settings, frozen=True):
     def identity(self) -> tuple[object, ...]:
         """All that decides the features."""
         return self.sources, self.extractor and self.extractor.identity, self.origin
-
-
-class PhotoVersion(NamedTuple):
-    """The file that a row was extracted from."""
-
-    state: FileState
-    fingerprint: int
 
 
 class StoredFeatures(dict[str, Source]):
@@ -170,15 +163,18 @@ def write_rows(
     rows: Sequence[int],
     features: Features,
     photo_bytes: Sequence[int],
-    versions: Sequence[PhotoVersion] = (),
+    versions: Sequence[Sequence[int]] = (),
 ) -> None:
-    """Fill rows of a store. A row counts as written once it has its photo's size, which therefore goes last."""
+    """Fill rows of a store. A row counts as written once it has its photo's size, which therefore goes last.
+
+    `versions` has the modification time, change time and fingerprint of each photo's file.
+    """
     for name, source in features.items():
         if not fits_float16(source.tokens):
             raise CapkitError(f"The {name} features for {path} are not finite, or do not fit float16.")
     arrays = _arrays_of(features)
     if versions:
-        arrays[_VERSIONS] = [(state.modified_ns, state.changed_ns, fingerprint) for state, fingerprint in versions]
+        arrays[_VERSIONS] = versions
     arrays[_SIZES] = photo_bytes
     _write_arrays(path, rows, arrays)
 
@@ -196,10 +192,10 @@ def _own_array(file: h5py.File, name: str) -> h5py.Dataset:
 
 
 class _Comparison(NamedTuple):
-    """How the photos on disk stand to a store's rows."""
+    """The names of the photos that may not fit their rows."""
 
-    changed: list[Photo]
-    unverifiable: list[Photo]  # newer than the store, which knows only their sizes
+    changed: list[str]
+    unverifiable: list[str]  # newer than the store, which knows only their sizes
 
 
 class FeatureStore:
@@ -213,9 +209,10 @@ class FeatureStore:
             with h5py.File(path, "r") as file:
                 self.header = decode_stored(file.attrs["capkit"], StoreHeader, "store", path)
                 self.names: list[str] = list(_own_array(file, "names").asstr(errors="surrogateescape")[:])
-                self.photo_bytes: np.ndarray = _own_array(file, _SIZES)[:]
-                versions = _own_array(file, _VERSIONS)[:] if _VERSIONS in file else np.zeros(3 * len(self.names), int)
-                self._versions = versions.reshape(len(self.names), 3)
+                arrays = {name: _own_array(file, name)[:] for name in (_SIZES, _VERSIONS) if name in file}
+                upgrade_store_arrays(arrays)
+                self.photo_bytes: np.ndarray = arrays[_SIZES]
+                self._versions = arrays[_VERSIONS].reshape(len(self.names), 3)
                 self._features = {source.name: self._map(file, source) for source in self.header.sources}
                 self._rows = {name: row for row, name in enumerate(self.names) if self.photo_bytes[row]}
         except (OSError, KeyError, ValueError, TypeError, IndexError, AttributeError) as error:
@@ -263,18 +260,13 @@ class FeatureStore:
     def require_current(self, dataset: PhotoSet, photos: Sequence[Photo]) -> np.ndarray:
         """Return the photos' rows, and refuse those that were extracted from other pictures of the same names."""
         rows = self.rows([photo.name for photo in photos])
-        comparison = self.compare(dataset, photos)
+        changed, unverifiable = self.compare(dataset, photos)
         renew = f"capkit extract {dataset.caption_file} --out {self.path}, with the options that made it"
-        if comparison.changed:
-            names = some_of(photo.name for photo in comparison.changed)
-            raise CapkitError(f"{self.path} was extracted from other versions of {names}. To renew them, run: {renew}.")
-        if comparison.unverifiable:
-            log.warning(
-                "%s knows its photos only by size, and is older than %s. If any was replaced, run: %s.",
-                self.path,
-                some_of(photo.name for photo in comparison.unverifiable),
-                renew,
-            )
+        if changed:
+            raise CapkitError(f"{self.path} holds other versions of {some_of(changed)}. To renew them, run: {renew}.")
+        if unverifiable:
+            doubt = f"{self.path} knows its photos only by size, and is older than {some_of(unverifiable)}"
+            log.warning("%s. If any was replaced, run: %s.", doubt, renew)
         return rows
 
     def compare(self, dataset: PhotoSet, photos: Sequence[Photo]) -> _Comparison:
@@ -282,40 +274,38 @@ class FeatureStore:
 
         Only files with new times are read. The cache remembers if all are unchanged, so a copy is read once.
         """
-        comparison = _Comparison([], [])
         if self.header.extractor is None or not dataset.has_files:
-            return comparison
+            return _Comparison([], [])
         store_time = self.path.stat().st_mtime_ns
+        changed = []
+        unverifiable = []
         suspects = []
-        versions = []
         for photo in photos:
             row = self._rows.get(photo.name)
             state = dataset.file_state(photo)
             if row is None or state == FileState():
                 continue
+            *times, fingerprint = self._versions[row].tolist()
             if state.size != self.photo_bytes[row]:
-                comparison.changed.append(photo)
-            elif not self._versions[row].any():
-                if state.modified_ns > store_time:
-                    comparison.unverifiable.append(photo)
-            elif self._versions[row, :2].tolist() != [state.modified_ns, state.changed_ns]:
-                suspects.append(photo)
-                versions.append(PhotoVersion(state, int(self._versions[row, 2])))
+                changed.append(photo.name)
+            elif not fingerprint and state.modified_ns > store_time:
+                unverifiable.append(photo.name)
+            elif fingerprint and times != [state.modified_ns, state.changed_ns]:
+                suspects.append((photo, state, fingerprint))
 
-        marker = key_of("unchanged photos", versions)
+        marker = key_of("unchanged photos", [(state, fingerprint) for _, state, fingerprint in suspects])
         if suspects and not has_marker(marker):
-            found = load_ahead(suspects, dataset.fingerprint, ahead=64, workers=usable_cores())
-            checks = zip(suspects, versions, found, strict=True)
-            replaced = [photo for photo, version, fingerprint in checks if fingerprint != version.fingerprint]
-            comparison.changed.extend(replaced)
+            found = load_ahead((photo for photo, _, _ in suspects), dataset.fingerprint, 64, usable_cores())
+            replaced = [photo.name for (photo, _, old), new in zip(suspects, found, strict=True) if new != old]
+            changed += replaced
             if not replaced:
                 write_marker(marker)
-        return comparison
+        return _Comparison(changed, unverifiable)
 
     def stale_names(self, dataset: PhotoSet) -> set[str]:
         """Return the names of the photos that may have been replaced."""
-        comparison = self.compare(dataset, dataset.photos)
-        return {photo.name for photo in comparison.changed + comparison.unverifiable}
+        changed, unverifiable = self.compare(dataset, dataset.photos)
+        return {*changed, *unverifiable}
 
     def copy_rows(self, dataset: PhotoSet, target: Path, names: Sequence[str]) -> None:
         """Fill the rows of a new store, which has these names, for which this one has features.
@@ -340,14 +330,9 @@ class FeatureStore:
         log.info("Keeping the features of %d photos from %s.", len(pairs), self.path)
 
 
-def partial_path(out: Path) -> Path:
-    """Return the name that a store has until its first pass is done."""
-    return out.with_name(out.name + ".partial")
-
-
 def store_being_filled(out: Path) -> Path:
-    """Return the file that holds what has been extracted for `out` so far, whether or not it exists."""
-    return out if out.exists() else partial_path(out)
+    """Return the file that holds what has been extracted so far. It is OUT.partial until its first pass is done."""
+    return out if out.exists() else out.with_name(out.name + ".partial")
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import io
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from capkit.media.folders import MEDIA_SUFFIXES
@@ -15,7 +16,10 @@ from capkit.media.folders import MEDIA_SUFFIXES
 DELIMITERS = ",;\t|"
 MEDIA_ENDINGS = tuple(MEDIA_SUFFIXES)
 _MAX_TITLE_LINES = 30
-_MAX_HEADER_CHARACTERS = 10_000
+_MAX_HEADER_CHARACTERS = 16_384
+_JSON_KEY = re.compile(r'(?<!\\)"(\w+)"\s*:')
+# What capkit writes for a caption, for a photo that failed, and with `eval --per-image`.
+_OWN_KEYS = ({"image", "caption", "log_prob"}, {"image", "error", "checksum"}, {"image_id", "caption", "scores"})
 
 
 class TableRow(NamedTuple):
@@ -46,11 +50,6 @@ class Table:
                 yield row
 
 
-def plain_name(name: str) -> str:
-    """Return a column's name as a program would write it: `file_name` for "File Name"."""
-    return re.sub(r"[ -]+", "_", name.lower())
-
-
 def find_header(text: str, is_header: Callable[[list[str]], bool]) -> Table | None:
     """Return a table without rows, whose header is the first line that `is_header` accepts with some delimiter."""
     top = ""
@@ -73,16 +72,16 @@ def parse_table(text: str, is_header: Callable[[list[str]], bool]) -> Table | No
     start = len(io.StringIO(table.top, newline="").readlines())
     width = len(table.header)
     for end, cells in _split_lines(lines, start, table.delimiter):
-        row_text = "".join(lines[start:end])
-        if end > start + 1 and any(_may_hold_rows(cell, row_text, table) for cell in cells):
+        row = TableRow(start + 1, cells, "".join(lines[start:end]))
+        if end > start + 1 and _may_hold_rows(row, table.delimiter):
             table.problems.append(
-                f"line {start + 1}: a quotation mark joins lines {start + 1} to {end}, which look like separate rows; "
-                "take it out, or put the cell on one line"
+                f"line {row.line}: a quotation mark joins lines {row.line} to {end}, which may be separate rows; "
+                "take it out, put the cell on one line, or save the table with another delimiter"
             )
         while len(cells) > width and not cells[-1].strip():
             cells.pop()
         cells += [""] * (width - len(cells))
-        table.rows.append(TableRow(start + 1, cells, row_text))
+        table.rows.append(row)
         start = end
     return table
 
@@ -98,33 +97,44 @@ def _split_lines(lines: Sequence[str], start: int, delimiter: str) -> Iterator[t
         reader = csv.reader(remaining, delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
             for cells in reader:
-                end = first + reader.line_num
-                if end > start + 1 and any(_holds_file_cells(cell, delimiter) for cell in cells):
-                    raise csv.Error("the quotation marks are those of different rows")
-                yield end, cells
-                start = end
+                start = first + reader.line_num
+                yield start, cells
         except csv.Error:
             typed = lines[start].rstrip("\r\n").split(delimiter)
             start += 1
             yield start, [re.sub(r'^\s*"([^"]*)"\s*$', r"\1", cell).lstrip(" ") for cell in typed]
 
 
-def _holds_file_cells(cell: str, delimiter: str) -> bool:
-    """Whether a cell has a line that starts or ends with a file's name and a delimiter, as a row does."""
-    first, *others = [line.split(delimiter) for line in cell.splitlines() or [""]]
-    if not others:
-        return False
-    edges = [pieces[0] for pieces in others if len(pieces) > 1]
-    edges += [pieces[-1] for pieces in (first, *others[:-1]) if len(pieces) > 1]
-    return any(edge.strip(' "').lower().endswith(MEDIA_ENDINGS) for edge in edges)
+def _may_hold_rows(row: TableRow, delimiter: str) -> bool:
+    """Whether a cell with both line breaks and delimiters may be rows that two stray quotation marks have joined.
+
+    Only file names can rule that out. The row must name a file with its extension, and the cell must name none. It
+    must also be prose as a program saves it, with a space after each delimiter but none before its quotation mark.
+    """
+
+    def names_a_file(texts: Sequence[str]) -> bool:
+        return any(text.strip(' "').lower().endswith(MEDIA_ENDINGS) for text in texts)
+
+    for cell in row.cells:
+        pieces = re.split(f"[\r\n{delimiter}]", cell)
+        if delimiter in cell and re.search("[\r\n]", cell):
+            is_prose = not re.search(rf"[{delimiter}](?!\s|\d{{3}}\b)", cell)
+            is_typed = f'{delimiter} "{cell[0]}' in row.text
+            if names_a_file(pieces) or not names_a_file(row.cells) or not is_prose or is_typed:
+                return True
+    return False
 
 
-def _may_hold_rows(cell: str, row_text: str, table: Table) -> bool:
-    """Whether a cell of several lines has the delimiters of as many rows, and not just a sentence's commas."""
-    line_breaks = len(re.findall(r"[\r\n]+", cell.strip()))
-    columns = len([name for name in table.header if name])
-    if not line_breaks or cell.count(table.delimiter) < line_breaks * (columns - 1):
+def is_own_output(path: Path) -> bool:
+    """Whether a file is a table or JSON lines of a model's captions, as `caption` and `eval` write them.
+
+    Only its start is read. A table still counts after people have edited its rows and moved its columns.
+    """
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            head = file.read(_MAX_HEADER_CHARACTERS)
+    except OSError:
         return False
-    is_typed_with_spaces = f'{table.delimiter} "{cell[:1]}' in row_text
-    unlike_a_sentence = rf"{re.escape(table.delimiter)}(?!\s|\d{{3}}\b)"
-    return is_typed_with_spaces or re.search(unlike_a_sentence, cell) is not None
+    if head.lstrip().startswith("{"):
+        return any(keys <= set(_JSON_KEY.findall(line)) for line in head.split("\n") for keys in _OWN_KEYS)
+    return find_header(head, lambda names: _OWN_KEYS[0] <= set(map(str.lower, names))) is not None

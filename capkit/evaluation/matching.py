@@ -23,13 +23,9 @@ _BY_STEM = "a file name without its extension"
 Reading = Callable[[str], list[Photo]]  # from an id to all the photos that it may stand for
 
 
-def _without_zeros(number: str) -> str:
-    return number.lstrip("0") or "0"
-
-
 def _stem_number(photo: Photo) -> str | None:
     stem = posixpath.basename(without_extension(photo.name))
-    return _without_zeros(stem) if stem.isdecimal() else None
+    return (stem.lstrip("0") or "0") if stem.isdecimal() else None
 
 
 def _by_key(photos: Iterable[Photo], key_of: Callable[[Photo], object]) -> Reading:

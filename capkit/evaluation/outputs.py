@@ -3,13 +3,13 @@
 import json
 import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from capkit.errors import CapkitError
 from capkit.evaluation.summary import Evaluation
 from capkit.utils.display import printable
-from capkit.utils.files import atomic
+from capkit.utils.files import atomic, check_outputs
 
 # What each option writes, and the endings that fit it.
 _FORMATS = {
@@ -22,13 +22,18 @@ _OTHER_ENDINGS = {".csv", ".tsv", ".xlsx", ".parquet", ".pdf", ".png", ".md", ".
 _ENDINGS_OF_FORMATS = _OTHER_ENDINGS.union(*(endings for _, endings in _FORMATS.values()))
 
 
-def require_fitting_name(option: str, path: Path) -> None:
-    """Refuse a name that promises another format than the option writes."""
-    content, endings = _FORMATS[option]
-    if path.suffix.lower() in _ENDINGS_OF_FORMATS.difference(endings):
-        raise CapkitError(
-            f"{option} writes {content}, and not {path.suffix}. Give it a name that ends in {endings[0]}."
-        )
+def check_eval_outputs(
+    outputs: Mapping[str, Path | None], inputs: Iterable[Path], caption_file: Path, overwrite: bool
+) -> None:
+    """Refuse outputs that would replace what they may not, or whose names promise another format."""
+    check_outputs(outputs, inputs, overwrite=True)
+    check_outputs({**outputs, "--submission": None}, (), overwrite)  # the zip is added to, so it may exist
+    for option, path in outputs.items():
+        content, endings = _FORMATS[option]
+        if path and path.suffix.lower() in _ENDINGS_OF_FORMATS.difference(endings):
+            raise CapkitError(f"{option} writes {content}. Give it a name that ends in {endings[0]}.")
+    if submission := outputs["--submission"]:
+        _check_submission(submission, caption_file, overwrite)
 
 
 def _results_json(ids: Sequence[int | str], captions: Sequence[str]) -> str:
@@ -50,7 +55,7 @@ def _submission_entry(path: Path, caption_file: Path) -> str:
     return f"captions_{part[0]}_{printable(path.stem)}_results.json"
 
 
-def check_submission(path: Path, caption_file: Path, overwrite: bool) -> None:
+def _check_submission(path: Path, caption_file: Path, overwrite: bool) -> None:
     """Refuse, before any captioning, a zip to which this part of COCO cannot be added."""
     entry = _submission_entry(path, caption_file)
     if not path.exists():

@@ -208,7 +208,7 @@ def check_files(job: Job, inputs: Sequence[Input]) -> None:
 
 def _advice_for(job: Job, existing: Path, inputs: Sequence[Input]) -> str:
     """Say how to go on. A table that people can correct and update is never offered to --overwrite."""
-    from capkit.data.own_output import is_own_output
+    from capkit.data.table import is_own_output
 
     are_files = not inputs or any(not isinstance(source, ArchiveInput | StreamInput) for source in inputs)
     if not (job.format_name in _UPDATABLE_FORMATS and are_files and is_own_output(existing)):

@@ -55,7 +55,7 @@ def _tiff_entries(tiff: bytes) -> Iterator[tuple[int, int, str]]:
 
 
 def exif_orientation(exif: bytes) -> int | None:
-    """Return the orientation in EXIF data, whatever is wrong with its other entries. Pillow does so from 13 on."""
+    """Return the orientation in EXIF data, whatever is wrong with its other entries. Pillow often loses it then."""
     tiff = exif.removeprefix(_EXIF_PREFIX)
     for tag, offset, order in _tiff_entries(tiff):
         (value_type,) = struct.unpack_from(order + "H", tiff, offset + 2)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +9,8 @@ from capkit import __version__
 from capkit.data.columns import RESULTS_ROLES
 from capkit.data.dataset import Dataset, read_dataset
 from capkit.data.external_features.layouts import open_layouts
-from capkit.data.photo import Photo
 from capkit.evaluation.matching import ids_for_results
-from capkit.evaluation.outputs import (
-    add_to_submission,
-    check_submission,
-    require_fitting_name,
-    write_per_photo,
-    write_results,
-)
+from capkit.evaluation.outputs import add_to_submission, check_eval_outputs, write_per_photo, write_results
 from capkit.evaluation.report import write_report
 from capkit.evaluation.scoring import (
     ResultsFile,
@@ -37,53 +29,9 @@ from capkit.metrics.wording import Lexicon
 from capkit.runtime.loading import model_files, resolve_model
 from capkit.runtime.options import LoadOptions
 from capkit.utils.distributed import process_group
-from capkit.utils.files import PathLike, as_path, as_paths, check_outputs
+from capkit.utils.files import PathLike, as_path, as_paths
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _Outputs:
-    """The files that were asked for."""
-
-    results: Path | None
-    submission: Path | None
-    per_image: Path | None
-    report: Path | None
-    overwrite: bool
-
-    def check(self, dataset: Dataset, inputs: Iterator[Path]) -> None:
-        """Refuse outputs that would replace an input, each other, or a file that may not be replaced."""
-        replaced = {"--save-results": self.results, "--per-image": self.per_image, "--report": self.report}
-        # The zip is added to, so it may exist without --overwrite.
-        check_outputs(replaced | {"--submission": self.submission}, inputs, overwrite=True)
-        check_outputs(replaced, (), self.overwrite)
-        for option, path in (replaced | {"--submission": self.submission}).items():
-            if path:
-                require_fitting_name(option, path)
-        if self.submission:
-            check_submission(self.submission, dataset.caption_file, self.overwrite)
-
-    def write_captions(self, dataset: Dataset, photos: Sequence[Photo], captions: Sequence[str]) -> None:
-        if self.results:
-            write_results(self.results, ids_for_results(photos, dataset), captions)
-        if self.submission:
-            add_to_submission(self.submission, dataset.caption_file, [photo.id for photo in photos], captions)
-
-    def write_scores(self, dataset: Dataset, photos: Sequence[Photo], evaluation: Evaluation) -> None:
-        if self.per_image:
-            write_per_photo(self.per_image, evaluation)
-        if self.report:
-            write_report(self.report, dataset, photos, evaluation)
-
-
-def _feature_files(features: Sequence[Path]) -> Iterator[Path]:
-    if own_store(features):
-        yield from features
-        return
-    for name in features:
-        for layout in open_layouts(str(name)):
-            yield from layout.path.glob("*.npz") if layout.path.is_dir() else [layout.path]
 
 
 def _input_files(
@@ -98,7 +46,10 @@ def _input_files(
     yield from dataset.input_files()
     for folder in models:
         yield from model_files(folder, weights)
-    yield from _feature_files(features)
+    yield from features
+    for name in () if own_store(features) else features:
+        for layout in open_layouts(str(name)):
+            yield from layout.path.glob("*.npz") if layout.path.is_dir() else [layout.path]
 
 
 def evaluate(
@@ -147,7 +98,8 @@ def evaluate(
     """
     options = LoadOptions(**load_options)
     feature_paths = as_paths(features)
-    outputs = _Outputs(as_path(save_results), as_path(submission), as_path(per_image), as_path(report), overwrite)
+    save_results, submission, per_image, report = map(as_path, (save_results, submission, per_image, report))
+    outputs = {"--save-results": save_results, "--per-image": per_image, "--report": report, "--submission": submission}
     results_path = as_path(results)
     lexicon_path = as_path(lexicon)
     if results_path:
@@ -161,11 +113,12 @@ def evaluate(
     if submission:
         refuse_unused({"--split": split != "all" and split}, "A submission holds every photo of the data set")
         split = "all"
-    if not (save_results or submission or per_image or report):
+    if not any(outputs.values()):
         refuse_unused({"--overwrite": overwrite}, "No file is to be written")
 
     data = read_dataset(Path(dataset).expanduser(), as_path(images), fps, splits_of=models, columns=columns)
-    outputs.check(data, _input_files(data, models, options.weights, feature_paths, [results_path, lexicon_path]))
+    inputs = _input_files(data, models, options.weights, feature_paths, [results_path, lexicon_path])
+    check_eval_outputs(outputs, inputs, data.caption_file, overwrite)
     if not results_path:
         refuse_unused(
             {f"--columns {role}=": role in data.choices for role in RESULTS_ROLES}, "There is no results file"
@@ -193,8 +146,10 @@ def evaluate(
         settings |= model_settings
 
     is_rank_zero = process_group().is_rank_zero
-    if is_rank_zero:
-        outputs.write_captions(data, photos, captions)
+    if is_rank_zero and save_results:
+        write_results(save_results, ids_for_results(photos, data), captions)
+    if is_rank_zero and submission:
+        add_to_submission(submission, data.caption_file, [photo.id for photo in photos], captions)
     if only_saves:
         log.info("Wrote %d captions. There are no references to score them against.", len(captions))
         scores = Scores(metrics={}, failed={})
@@ -209,6 +164,8 @@ def evaluate(
         unread_rows=len(data.skipped),
         lexicon=categories,
     )
-    if is_rank_zero:
-        outputs.write_scores(data, photos, evaluation)
+    if is_rank_zero and per_image:
+        write_per_photo(per_image, evaluation)
+    if is_rank_zero and report:
+        write_report(report, data, photos, evaluation)
     return evaluation

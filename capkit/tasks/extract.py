@@ -1,13 +1,12 @@
 """`capkit extract`: fill a feature store from a data set's photos, resuming where an earlier run stopped."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 
 from capkit.artifacts.extractor_spec import describe_extractor
@@ -17,7 +16,6 @@ from capkit.data.photo import Photo
 from capkit.data.store import (
     STORE_FORMAT,
     FeatureStore,
-    PhotoVersion,
     StoreHeader,
     filling_store,
     fits_float16,
@@ -28,7 +26,7 @@ from capkit.data.store import (
 from capkit.errors import CapkitError, PhotoError, UnavailableError
 from capkit.features import Features, take, with_boxes_in_pixels
 from capkit.media.fingerprint import FileState, fingerprint
-from capkit.media.images import LoadedPhoto, NamedBytes, load_photo
+from capkit.media.images import LoadedPhoto, PhotoLike, load_photo
 from capkit.registry import DEFAULT_EXTRACTOR, REGISTRY, vision_settings
 from capkit.runtime.loading import open_runtime
 from capkit.runtime.options import LoadOptions
@@ -106,18 +104,13 @@ def _parse_settings(assignments: Sequence[str], extractor: str) -> VisionSetting
         key = assignment.partition("=")[0].strip()
         if key == "extractor":
             raise CapkitError(f"extract does not use --set {assignment}. Choose the extractor with --extractor.")
-        if key not in usable and not (key == "vision" and usable):
+        if key not in usable:
             accepted = f"only {', '.join(usable)}" if usable else "no settings"
             raise CapkitError(f"extract does not use --set {key}: the {extractor} extractor takes {accepted}.")
 
     from capkit.training.recipe import make_recipe
 
-    vision = make_recipe("lregt", None, [f"extractor={extractor}", *assignments]).vision
-    # A table, as in vision={regions=20}, may hold other keys.
-    for name, value in msgspec.structs.asdict(vision).items():
-        if value != getattr(VisionSettings(), name) and f"vision.{name}" not in usable:
-            raise CapkitError(f"The {extractor} extractor does not use vision.{name}. Leave it out.")
-    return vision
+    return make_recipe("lregt", None, [f"extractor={extractor}", *assignments]).vision
 
 
 def _check_store_path(out: Path, dataset: Dataset) -> None:
@@ -175,36 +168,45 @@ def _extract_on_runtime(
     )
 
 
-class _Fetched(NamedTuple):
-    """A photo that is ready for a thread to decode. Only one in an archive has been read already."""
+class _Loaded(NamedTuple):
+    """A decoded photo, and the file that it was in."""
 
     photo: Photo
-    content: bytes | PhotoError | None = None
-    state: FileState = FileState()
-
-
-def _fetch(photo: Photo, dataset: Dataset) -> _Fetched:
-    """Read a photo that is in an archive. One thread does so for all, so that the archive is read once, in order."""
-    if not photo.embedded:
-        return _Fetched(photo)
-    state = dataset.file_state(photo)
-    try:
-        return _Fetched(photo, photo.embedded.read(), state)
-    except PhotoError as error:
-        return _Fetched(photo, error)
-
-
-class _Loaded(NamedTuple):
     picture: LoadedPhoto
-    version: PhotoVersion
+    state: FileState
+    fingerprint: int
+
+
+def _load_batches(
+    dataset: Dataset, photos: Sequence[Photo], spec: ExtractorSpec, size: int
+) -> Iterator[list[_Loaded | PhotoError]]:
+    """Yield batches of decoded photos. One thread reads the bytes in archives, so each is read once, in order."""
+
+    def fetch(photo: Photo) -> tuple[Photo, FileState, PhotoLike | PhotoError]:
+        state = dataset.file_state(photo)  # before it is read, so that a change in between is noticed next time
+        try:
+            return photo, state, dataset.picture(photo)
+        except PhotoError as error:
+            return photo, state, error
+
+    def load(fetched: tuple[Photo, FileState, PhotoLike | PhotoError]) -> _Loaded:
+        photo, state, picture = fetched
+        if isinstance(picture, PhotoError):
+            raise picture
+        content = fingerprint(picture) if isinstance(picture, bytes) else dataset.fingerprint(photo)
+        return _Loaded(photo, load_photo(picture, spec.preprocessing), state, content)
+
+    for batch in load_batches(map(fetch, photos), load, size):
+        yield [outcome for _, outcome in batch]
 
 
 class _BatchResult(NamedTuple):
-    """One rank's part of a step. `features` and `versions` have a row for each name."""
+    """One rank's part of a step. All but `errors` have a row for each name."""
 
     names: list[str]
     features: Features
-    versions: list[PhotoVersion]
+    sizes: list[int]
+    versions: list[tuple[int, int, int]]
     errors: list[PhotoError]
 
 
@@ -225,19 +227,6 @@ def extract_dataset(
     group = process_group()
     failures = []
 
-    def load(fetched: _Fetched) -> _Loaded:
-        photo = fetched.photo
-        if isinstance(fetched.content, PhotoError):
-            raise fetched.content
-        if fetched.content is not None:
-            version = PhotoVersion(fetched.state, fingerprint(fetched.content))
-            return _Loaded(
-                load_photo(NamedBytes(fetched.content, photo.origin or photo.name), spec.preprocessing), version
-            )
-        # The file is looked at before it is decoded, so that a change in between is noticed next time.
-        version = PhotoVersion(dataset.file_state(photo), dataset.fingerprint(photo))
-        return _Loaded(load_photo(dataset.picture(photo), spec.preprocessing), version)
-
     with ExitStack() as held:
         target = out
         lacking_rows: dict[str, int] = {}
@@ -247,7 +236,7 @@ def extract_dataset(
         lacking = [photo for photo in dataset.photos if photo.name in lacking_rows]
         if not dataset.is_in_archives:  # those are read in their own order, and files in that of the store
             lacking.sort(key=lambda photo: lacking_rows[photo.name])
-        batches = load_batches((_fetch(photo, dataset) for photo in group.shard(lacking)), load, batch)
+        batches = _load_batches(dataset, group.shard(lacking), spec, batch)
 
         with progress("Extracting", len(dataset.photos), len(dataset.photos) - len(lacking)) as advance:
             for _ in range(0, len(lacking), batch * group.size):
@@ -255,8 +244,7 @@ def extract_dataset(
                 for result in group.gather(own_result):
                     if result.names and group.is_rank_zero:
                         rows = [lacking_rows[name] for name in result.names]
-                        sizes = [version.state.size for version in result.versions]
-                        write_rows(target, rows, result.features, sizes, result.versions)
+                        write_rows(target, rows, result.features, result.sizes, result.versions)
                     for error in result.errors:
                         log.error("%s", error)
                     failures += result.errors
@@ -264,27 +252,23 @@ def extract_dataset(
     return failures
 
 
-def _extract_batch(outcomes: Sequence[tuple[_Fetched, _Loaded | PhotoError]], run_extractor: Extract) -> _BatchResult:
+def _extract_batch(outcomes: Sequence[_Loaded | PhotoError], run_extractor: Extract) -> _BatchResult:
     """Extract the photos that were loaded, and keep those whose features a store can hold."""
-    errors = [outcome for _, outcome in outcomes if isinstance(outcome, PhotoError)]
-    loaded = [(fetched.photo, outcome) for fetched, outcome in outcomes if isinstance(outcome, _Loaded)]
+    errors = [outcome for outcome in outcomes if isinstance(outcome, PhotoError)]
+    loaded = [outcome for outcome in outcomes if isinstance(outcome, _Loaded)]
     if not loaded:
-        return _BatchResult([], {}, [], errors)
-    pictures = [outcome.picture for _, outcome in loaded]
-    features = run_extractor(np.stack([picture.pixels for picture in pictures]))
-    features = with_boxes_in_pixels(features, [picture.size for picture in pictures])
+        return _BatchResult([], {}, [], [], errors)
+    features = run_extractor(np.stack([item.picture.pixels for item in loaded]))
+    features = with_boxes_in_pixels(features, [item.picture.size for item in loaded])
 
-    kept = []
-    for index, (photo, _) in enumerate(loaded):
+    kept = {}
+    for index, item in enumerate(loaded):
         if all(fits_float16(source.tokens[index]) for source in features.values()):
-            kept.append(index)
+            kept[index] = item
         else:
-            errors.append(
-                PhotoError(
-                    f"Cannot store {photo.name}: its features are not finite, or do not fit float16. "
-                    "Try --precision fp32, or other weights."
-                )
-            )
-    names = [loaded[index][0].name for index in kept]
-    versions = [loaded[index][1].version for index in kept]
-    return _BatchResult(names, take(features, kept), versions, errors)
+            cause = "its features are not finite, or do not fit float16. Try --precision fp32, or other weights"
+            errors.append(PhotoError(f"Cannot store {item.photo.name}: {cause}."))
+    names = [item.photo.name for item in kept.values()]
+    sizes = [item.state.size for item in kept.values()]
+    versions = [(item.state.modified_ns, item.state.changed_ns, item.fingerprint) for item in kept.values()]
+    return _BatchResult(names, take(features, list(kept)), sizes, versions, errors)

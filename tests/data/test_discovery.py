@@ -3,8 +3,6 @@
 import pytest
 
 from capkit.data.dataset import read_dataset
-from capkit.data.readers import READERS
-from capkit.data.readers.base import Contents
 from capkit.errors import CapkitError
 from tests.data.support import CAPTIONS, PAIRS, captions_in, splits_in, write, write_files, write_table
 
@@ -37,7 +35,7 @@ def test_capkits_own_output_never_replaces_peoples_captions(tmp_path, name, writ
 @pytest.mark.parametrize("name", OWN_OUTPUTS)
 def test_capkits_own_output_is_read_only_when_it_is_named(tmp_path, name):
     output = write(tmp_path / name, OWN_OUTPUTS[name])
-    with pytest.raises(CapkitError, match="holds a model's captions"):
+    with pytest.raises(CapkitError, match="hold a model's captions"):
         read_dataset(tmp_path)
     assert captions_in(output) == {"dog.jpg": ["a dog"]}
 
@@ -66,7 +64,7 @@ def test_a_table_and_sidecars_are_refused_unless_they_agree(tmp_path):
     write_sidecars(tmp_path)
     assert captions_in(tmp_path) == CAPTIONS
     write(tmp_path / "dog.jpg.txt", "Rex")
-    with pytest.raises(CapkitError, match=r"both mine\.csv and side-car files"):
+    with pytest.raises(CapkitError, match=r"both .*mine\.csv and side-car files"):
         read_dataset(tmp_path)
     assert captions_in(table) == CAPTIONS
 
@@ -105,36 +103,3 @@ def test_what_cannot_be_read_names_its_cause(tmp_path, name, content, phrase):
     for path in (file, tmp_path):
         with pytest.raises(CapkitError, match=phrase):
             read_dataset(path)
-
-
-class PackedPicture:
-    size = 6
-
-    def __init__(self, container):
-        self.container = container
-
-    def read(self):
-        return self.container.read_bytes()[-self.size :]
-
-    def fingerprint(self):
-        return 1
-
-
-def read_pack(source):
-    """Read a binary layout that holds its one picture."""
-    if not source.head.startswith(b"\xffPACK"):
-        return None
-    contents = Contents()
-    photo = contents.photo_named("0.jpg", str(source.path))
-    photo.embedded = PackedPicture(source.path)
-    contents.add_captions(photo, ["A dog."], source.path)
-    return contents
-
-
-def test_a_new_reader_needs_only_an_entry_in_the_table(tmp_path, monkeypatch):
-    monkeypatch.setitem(READERS, "pack", read_pack)
-    write(tmp_path / "set.pack", b"\xffPACK\0pixels")
-    dataset = read_dataset(tmp_path)
-    [photo] = dataset.photos
-    assert (photo.captions, dataset.picture(photo), dataset.file_state(photo).size) == (["A dog."], b"pixels", 6)
-    assert dataset.missing_files([photo]) == []

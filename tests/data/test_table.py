@@ -32,9 +32,13 @@ def test_a_title_empty_rows_and_notes_are_kept_apart_and_nothing_is_lost():
 
 
 def test_quotation_marks_that_are_not_those_of_csv_are_text():
-    rows = cells_of('image,caption\na.jpg,"open\nb.jpg,a 12"\n"c.jpg","Stop" sign\nd.jpg,"Big, old\nand 1,000 more"\n')
-    assert [caption for _, caption in rows] == ['"open', 'a 12"', '"Stop" sign', "Big, old\nand 1,000 more"]
-    assert cells_of('caption,image\n"open,a.jpg\na 12",c.jpg\n') == [['"open', "a.jpg"], ['a 12"', "c.jpg"]]
+    rows = cells_of('image,caption\na.jpg,"open\n"c.jpg","Stop" sign\nd.jpg,"Big, old\nand 1,000 more"\nb.jpg,a 12"\n')
+    assert [caption for _, caption in rows] == ['"open', '"Stop" sign', "Big, old\nand 1,000 more", 'a 12"']
+
+
+def test_prose_of_several_lines_is_one_cell_beside_a_files_name_or_without_a_delimiter():
+    assert cells_of('image,caption\na.jpg,"Two dogs.\nFirst, a pug"\n') == [["a.jpg", "Two dogs.\nFirst, a pug"]]
+    assert cells_of('image\tcaption\na\t"Two dogs.\nFirst, a pug"\n') == [["a", "Two dogs.\nFirst, a pug"]]
 
 
 @pytest.mark.parametrize(
@@ -42,6 +46,13 @@ def test_quotation_marks_that_are_not_those_of_csv_are_text():
     [
         'image,caption\na,"open\nb,A cat\nc,a 12"\n',
         'image, caption\na, "open\nb, A cat\nc, a 12"\n',
+        'image,caption\na,"open\nb, A cat\nc, a 12"\n',
+        'image, caption\na,  "open\nb, A cat\nc, a 12"\n',
+        'image,caption,by\na,"open\nb,A cat\nc,a 12"\n',
+        'caption, image\n"open, a\nA cat, b\na 12", c\n',
+        'image,caption\n1,"open\n2,100 cats\n3,120 x 12"\n',
+        'image,caption\na.jpg,"open\nb.jpg, A cat\nc.jpg, a 12"\n',
+        'image,caption\na.jpg,"open\nb,A cat\nc,a 12"\n',
         'image\tcaption\tby\na\t"open\t\nb\tA cat\t\nc\ta 12"\tAnn\n',
     ],
 )
@@ -61,3 +72,18 @@ def test_any_table_reads_back_the_same_or_is_refused(rows, delimiter):
     table = parse(text.getvalue())
     assert [row.cells for row in table.rows] == rows
     assert not table.problems or any("\n" in cell for row in rows for cell in row)
+
+
+SPACES = st.sampled_from(["", " ", "  "])
+
+
+@settings(max_examples=100)
+@given(st.sampled_from(DELIMITERS), st.sampled_from(["", ".jpg"]), st.booleans(), st.data())
+def test_stray_quotation_marks_never_join_rows_silently(delimiter, extension, is_name_first, data):
+    lines = []
+    for number in range(4):
+        caption = data.draw(st.sampled_from(["A cat", '"open', 'a 12"', "100 cats"]))
+        cells = [f"p{number}{extension}", caption][:: 1 if is_name_first else -1]
+        lines.append((data.draw(SPACES) + delimiter + data.draw(SPACES)).join(cells))
+    table = parse("\n".join([f"image{delimiter}caption", *lines]))
+    assert table.problems or len(table.rows) == 4

@@ -9,8 +9,9 @@ from capkit.evaluation.results import Result, read_results
 
 
 def read(folder, text, choices=None):
-    (folder / "results").write_bytes(text.encode())
-    return read_results(folder / "results", choices or {})
+    path = folder / ("results.json" if text.startswith("[") else "results")
+    path.write_bytes(text.encode())
+    return read_results(path, choices or {})
 
 
 @pytest.mark.parametrize(
@@ -47,15 +48,15 @@ def test_a_repeated_key_is_not_lost(tmp_path):
 
 
 FAULTS = {
-    "holds no captions": "[]",
-    "nested": "[" * 200_000,
-    "not a results file": '[{"image_id": 1, "caption": "a d',
-    "no `caption`": '[{"image_id": 1, "caption": null}]',
+    "lists no photos": "[]",
+    "nested|truncated": "[" * 200_000,
+    "cannot be read as JSON": '[{"image_id": 1, "caption": "a d',
+    "no caption": '[{"image_id": 1, "caption": null}]',
     "one piece of text": '{"a.jpg": ["one", "two"]}',
-    "no `image_id`": '[{"image_id": true, "caption": "a dog"}]',
-    "line 2 may have a cut caption": "image,caption\nb.jpg,A cat, asleep",
-    "both `caption` and `prediction`": "image,caption,prediction\nb.jpg,A person's words.,a cat",
-    "several columns named `caption`": "image,caption,Caption\nb.jpg,a dog,a cat",
+    "no `image_id`": '[{"image_id": null, "caption": "a dog"}]',
+    "line 2: it has 3 cells": "image,caption\nb.jpg,A cat,asleep",
+    "caption or prediction": "image,caption,prediction\nb.jpg,A person's words.,a cat",
+    "caption or Caption": "image,caption,Caption\nb.jpg,a dog,a cat",
     "no header row": "b.jpg\ta cat",
     "1,000 words": json.dumps({"a.jpg": "dog " * 3000}),
 }
@@ -93,9 +94,10 @@ def test_a_rows_number_is_not_taken_for_its_photo(tmp_path):
 
 
 def test_a_caption_that_a_comma_may_have_cut_is_refused(tmp_path):
-    with pytest.raises(CapkitError, match=r"line 3 .* quotation marks"):
+    with pytest.raises(CapkitError, match=r"line 3: .* quotation marks"):
         read(tmp_path, "image,caption,source\na.jpg,a dog,web\nb.jpg,a cat, asleep\n")
-    assert read(tmp_path, "image, caption, source\na.jpg, a dog, web\n") == [Result("a.jpg", "a dog")]
+    with pytest.raises(CapkitError, match=r"line 2: .* quotation marks$"):
+        read(tmp_path, "image, caption, source\nb.jpg, a cat, asleep\n")
 
 
 @pytest.mark.parametrize(("key", "value"), [("Prediction", "a cat"), ("pred", ["a cat"]), ("model_output", "a cat")])

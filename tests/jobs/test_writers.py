@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capkit.data.own_output import is_own_output
+from capkit.data.table import is_own_output
 from capkit.errors import CapkitError
 from capkit.jobs.rows import Layout, Row
 from capkit.jobs.writers import FORMATS, choose_format

@@ -169,7 +169,7 @@ def test_a_shard_opens_only_its_own_archives_in_whatever_order_they_are_given():
 
 def test_a_large_row_group_is_never_in_memory_whole(tmp_path):
     draw = random.Random(0)
-    rows = [{"jpg": draw.randbytes(20_000)} for _ in range(1500)]
+    rows = [{"key": str(row), "jpg": draw.randbytes(20_000)} for row in range(1500)]
     path = write_parquet(tmp_path / "a.parquet", rows, write_batch_size=16)
     assert pyarrow.parquet.read_metadata(path).num_row_groups == 1
     before = pyarrow.total_allocated_bytes()

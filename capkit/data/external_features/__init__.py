@@ -2,13 +2,14 @@
 
 import logging
 import re
+import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from capkit.config import SourceSpec
-from capkit.data.external_features.layouts import REGIONS, Arrays, Layout, open_layouts
+from capkit.data.external_features.layouts import REGIONS, Layout, Tokens, open_layouts
 from capkit.data.photo import Photo
 from capkit.data.store import STORE_FORMAT, StoreHeader, filling_store, fits_float16, write_rows
 from capkit.errors import CapkitError, some_of
@@ -16,8 +17,6 @@ from capkit.features import Features, Source, padded_to, stack
 from capkit.utils.cache import key_of
 from capkit.utils.files import read_text
 from capkit.utils.progress import progress
-
-__all__ = ["ForeignFeatures", "import_features", "read_classes"]
 
 log = logging.getLogger(__name__)
 
@@ -27,14 +26,16 @@ _COCO_STEM = re.compile(r"COCO_[a-z]+\d{4}_0*(\d+)|0+(\d+)")
 KeyScheme = Callable[[Photo], str]  # gives the key under which a tool keeps a photo's features
 
 
-def _read_arrays(layout: Layout, key: str) -> Arrays:
+def _read_tokens(layout: Layout, key: str) -> Tokens:
+    """Return a source's name, and one photo's features [tokens, width]."""
     try:
-        arrays = layout.read(key)
-    except (OSError, KeyError, ValueError, IndexError) as error:
+        name, array = layout.read(key)
+        array = array.reshape(-1, array.shape[-1])
+    except (OSError, EOFError, LookupError, ValueError, zipfile.BadZipFile) as error:
         raise CapkitError(f"Cannot read the features of {key} in {layout.path}: {error}.") from None
-    if not all(fits_float16(array) for array in arrays.values()):
+    if not fits_float16(array):
         raise CapkitError(f"The features of {key} in {layout.path} are not finite, or do not fit float16.")
-    return arrays
+    return name, array
 
 
 def read_classes(path: Path) -> list[str]:
@@ -47,19 +48,14 @@ def read_classes(path: Path) -> list[str]:
 
 def _read_labels(layout: Layout, key: str, class_count: int) -> np.ndarray:
     """Return each region's likeliest class, the background aside."""
-    try:
-        probabilities = layout.class_probabilities(key)[:, 1:]
-    except KeyError:
-        raise CapkitError(f"{layout.path} has no {key}_cls_prob, so its regions have no classes.") from None
+    if f"{key}_cls_prob" not in layout.hdf5:
+        raise CapkitError(f"{layout.path} has no {key}_cls_prob, so its regions have no classes.")
+    probabilities = layout.hdf5[f"{key}_cls_prob"][:, 1:]
     if probabilities.shape[1] != class_count:
         raise CapkitError(
             f"{layout.path} has {probabilities.shape[1]} classes besides the background, and the list {class_count}."
         )
     return probabilities.argmax(1)
-
-
-def _by_id(photo: Photo) -> str:
-    return str(photo.id)
 
 
 def _by_stem(photo: Photo) -> str:
@@ -71,15 +67,11 @@ def _by_coco_id_in_name(photo: Photo) -> str:
     return (match[1] or match[2]) if match else _by_stem(photo)
 
 
-def _by_running_number(photo: Photo) -> str:
-    return str(photo.number)
-
-
 def _choose_key_scheme(layouts: Sequence[Layout], photos: Sequence[Photo]) -> KeyScheme:
     """Find how these files name photos: by COCO id or, for Flickr, by the file's stem or Karpathy's running number."""
-    schemes: list[KeyScheme] = [_by_id, _by_stem]
+    schemes: list[KeyScheme] = [lambda photo: str(photo.id), _by_stem]
     if not isinstance(photos[0].id, int):  # a running number must never be taken for a COCO id
-        schemes += [_by_coco_id_in_name, _by_running_number]
+        schemes += [_by_coco_id_in_name, lambda photo: str(photo.number)]
 
     def photos_missed_by(scheme: KeyScheme) -> list[Photo]:
         return [photo for photo in photos if not any(scheme(photo) in layout.keys for layout in layouts)]
@@ -103,7 +95,7 @@ def _source_of(layout: Layout, max_regions: int, classes: Sequence[str]) -> Sour
     """Describe the one source that a file holds, going by its first entry."""
     if not layout.keys:
         raise CapkitError(f"{layout.path} holds no features.")
-    [(name, array)] = _read_arrays(layout, min(layout.keys)).items()
+    name, array = _read_tokens(layout, min(layout.keys))
     tokens, width = array.shape
     if name == REGIONS:
         return SourceSpec(name, max_regions, width, varying=True, classes=tuple(classes))
@@ -139,10 +131,10 @@ class ForeignFeatures:
         layout, *others = [shard for shard in self._shards[source] if key in shard.keys]
         if others:
             raise CapkitError(f"Both {layout.path} and {others[0].path} hold {source.name} of {photo.id}. Give one.")
-        array = _read_arrays(layout, key).get(source.name, np.empty((0, 0)))
+        name, array = _read_tokens(layout, key)
         tokens, width = array.shape
         has_fitting_tokens = tokens > 0 if source.varying else tokens == source.tokens
-        if width != source.width or not has_fitting_tokens:
+        if (name, width) != (source.name, source.width) or not has_fitting_tokens:
             raise CapkitError(f"In {layout.path}, {photo.id} has {list(array.shape)} {source.name}, unlike the rest.")
         if tokens > source.tokens:
             self.photos_cut += 1

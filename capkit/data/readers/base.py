@@ -1,20 +1,18 @@
 """What every reader is given, and what it returns."""
 
-import json
-import posixpath
+import io
 import re
 from codecs import BOM_UTF8
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
 import msgspec
 
-from capkit.data.columns import ROLES, Choices, NoCaptionsError
-from capkit.data.photo import Photo
+from capkit.data.columns import Columns, NoCaptionsError
+from capkit.data.photo import Photo, same_file_key
 from capkit.errors import CapkitError
 from capkit.utils.files import decode_json, read_text
 
@@ -22,9 +20,8 @@ MAX_CAPTION_WORDS = 1_000
 MAX_CAPTION_CHARACTERS = 10_000
 CAPTION_LIMIT = f"{MAX_CAPTION_WORDS:,} words or {MAX_CAPTION_CHARACTERS:,} characters"
 
-JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
-TEXT_SUFFIXES = (".json", *JSON_LINES_SUFFIXES, ".csv", ".tsv", ".txt", ".token")
-_HEAD_BYTES = 2**17
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
+_HEAD_CHARACTERS = 2**17
 
 # In lower case: how data frames, databases, spreadsheets and people write a missing value, or a formula that failed.
 _MISSING = frozenset(
@@ -38,61 +35,28 @@ _START_MARKERS = ("<start>", "<sos>", "<bos>", "<s>", "[cls]", "[start]", "[bos]
 _END_MARKERS = ("<end>", "<eos>", "</s>", "[sep]", "[end]", "[eos]", "<|endoftext|>", "endseq")
 
 
-class CaptionSource:
-    """A file or folder that may hold captions. Each view of it is made on first use, and shared by all readers."""
+class CaptionFile:
+    """A file that may hold captions. Each view of it is made on first use, and shared by all readers."""
 
-    def __init__(self, path: Path, choices: Choices, is_named: bool = True) -> None:
+    def __init__(self, path: Path, choices: Columns) -> None:
         self.path = path
         self.choices = choices
-        self.is_named = is_named  # false if it was only found in a folder
-        self.has_choices = any(role in choices for role in ROLES)  # which the readers of fixed layouts cannot follow
-        self.suffix = path.suffix.lower()
-        self.is_folder = path.is_dir()
-
-    @cached_property
-    def head(self) -> bytes:
-        """The file's first bytes. A folder has none."""
-        if self.is_folder:
-            return b""
-        with self.path.open("rb") as file:
-            return file.read(_HEAD_BYTES)
-
-    @cached_property
-    def head_text(self) -> str:
-        """The start of a text file, for recognising it. Anything else has none."""
-        if b"\0" in self.head and self.suffix not in TEXT_SUFFIXES:
-            return ""
-        return self.head.decode("utf-8-sig", errors="replace")
+        # A pipe can be read only once.
+        with path.open(encoding="utf-8-sig", errors="replace") if path.is_file() else io.StringIO(self.text) as file:
+            self.head = file.read(_HEAD_CHARACTERS).lstrip()  # for recognising it
+        is_named_as_lines = path.suffix.lower() in JSON_SUFFIXES[1:] and not self.head.startswith("[")
+        self.is_json_lines = is_named_as_lines or bool(re.match(r"\{[^\n]*\}[ \r]*\n\s*\{", self.head))
+        self.is_json = path.suffix.lower() in JSON_SUFFIXES or bool(re.match(r'(\[\s*)?\{\s*"', self.head))
 
     @cached_property
     def text(self) -> str:
         """The whole file, with every line ending as a line feed."""
         return read_text(self.path)
 
-    def decode(self, text: Any, kind: Any, layout: str) -> Any:
-        """Decode a part of this file's JSON as `kind`."""
-        try:
-            return decode_json(text, kind)
-        except msgspec.DecodeError as error:
-            read_text(self.path)  # which says so, if the cause is the encoding
-            raise CapkitError(f"{self.path} cannot be read as {layout}: {error}.") from None
-
-    @cached_property
-    def is_json_list(self) -> bool:
-        """Whether the file is one JSON list, whatever its name."""
-        return re.match(r"\s*\[" if self.suffix == ".json" else r"\s*\[\s*\{", self.head_text) is not None
-
-    @cached_property
-    def is_json_lines(self) -> bool:
-        """Whether each line is a JSON object, whatever the file's name."""
-        if self.suffix in JSON_LINES_SUFFIXES:
-            return bool(self.head_text) and not self.is_json_list
-        return re.match(r"\s*\{[^\n]*\}[ \r]*\n\s*\{", self.head_text) is not None
-
     @cached_property
     def json_object(self) -> dict[str, msgspec.Raw]:
         """The undecoded values of a file that is one JSON object. Anything else has none."""
-        if self.suffix != ".json" or self.is_json_lines or not self.head_text.lstrip().startswith("{"):
+        if not self.is_json or self.is_json_lines or not self.head.startswith("{"):
             return {}
         try:  # as bytes, since turning a large file into text takes as long as decoding it
             return decode_json(self.path.read_bytes().removeprefix(BOM_UTF8), dict[str, msgspec.Raw])
@@ -100,28 +64,13 @@ class CaptionSource:
             read_text(self.path)  # which says so, if the cause is the encoding
             raise NoCaptionsError(f"{self.path} cannot be read as JSON: {error}.") from None
 
-    @cached_property
-    def _json_list(self) -> list[Any]:
+    def decode(self, text: Any, kind: Any) -> Any:
+        """Decode a part of this file's JSON as `kind`."""
         try:
-            return decode_with_nan(self.text)
+            return decode_json(text, kind)
         except msgspec.DecodeError as error:
-            raise NoCaptionsError(f"{self.path} cannot be read as JSON: {error}.") from None
-
-    def records(self) -> Iterator[tuple[str, Any]]:
-        """Yield the items of a JSON list or of JSON lines, each after its place. A line that is no JSON gives None."""
-        file = str(self.path)
-        if self.is_json_list:
-            for number, record in enumerate(self._json_list, 1):
-                yield f"{file}, record {number}", record
-        elif self.is_json_lines:
-            for number, line in enumerate(self.text.split("\n"), 1):  # not splitlines: U+2028 ends no line
-                if line.strip():
-                    yield f"{file}, line {number}", decode_line(line)
-
-    @cached_property
-    def first_record(self) -> dict[str, Any]:
-        """The first object among `records`, or an empty one."""
-        return next((record for _, record in self.records() if isinstance(record, dict)), {})
+            read_text(self.path)  # which says so, if the cause is the encoding
+            raise CapkitError(f"{self.path} has a value that does not fit its layout: {error}.") from None
 
     def first_item(self, key: str) -> dict[str, msgspec.Raw]:
         """Return the undecoded values of the object that starts the list under this key, if there is one."""
@@ -132,64 +81,37 @@ class CaptionSource:
             return {}
 
 
-def decode_with_nan(text: str) -> Any:
-    """Decode JSON as Python writes it: with NaN for a missing value, and escapes for a name that is not UTF-8."""
-    try:
-        return decode_json(text)
-    except msgspec.DecodeError as error:
-        try:
-            return json.loads(text)
-        except (ValueError, RecursionError):
-            raise error from None
-
-
-def decode_line(line: str) -> Any:
-    """Decode a line of JSON, or return None. One that was copied from a list may keep its comma."""
-    try:
-        return decode_with_nan(line.rstrip().removesuffix(","))
-    except msgspec.DecodeError:
-        return None
-
-
 @dataclass
 class Contents:
     """What a reader found. Faults are collected, so that a user can mend a file in one go."""
 
+    layout: str  # what was read, for a message
+    files: list[Path]  # all that were read
     photos: dict[str, Photo] = field(default_factory=dict)  # by `same_file_key`
     problems: list[str] = field(default_factory=list)  # faults that would change a photo's captions or split
     skipped: list[str] = field(default_factory=list)  # rows that name no photo, and cost only themselves
     unreadable: dict[str, str] = field(default_factory=dict)  # archives and samples with no picture, by name: why
     unusable_captions: int = 0  # how many were rejected, canned or null
-    layout: str = ""  # the reader's name in `READERS`
-    detail: str = ""  # which columns or keys were read
-    files: list[Path] = field(default_factory=list)  # all that were read
     has_sidecars: bool = False  # whether the captions are text files beside the pictures
+    may_be_results: bool = False  # whether a model's captions have this layout too
 
-    def __str__(self) -> str:
-        return f"{self.layout}, {self.detail}" if self.detail else self.layout
+    def add_photo(self, photo: Photo) -> Photo:
+        """Add a photo, or give its captions and split to the one that has its name. Return the one that is kept."""
+        kept = self.photos.setdefault(same_file_key(photo.name), photo)
+        if kept is not photo:
+            self.set_split(kept, photo.split, photo.origin)
+            kept.captions += photo.captions
+            kept.clips += photo.clips
+        return kept
 
     def photo_named(self, name: str, origin: str | None) -> Photo:
         """Return the photo of this name, adding it if it is new."""
-        key = same_file_key(name)
-        photo = self.photos.get(key)
-        if photo is None:
-            photo = Photo(name, name, origin=origin)
-            self.photos[key] = photo
-        return photo
-
-    def add_photo(self, photo: Photo) -> None:
-        """Add a photo, or give its captions and split to the one that has its name."""
-        earlier = self.photos.setdefault(same_file_key(photo.name), photo)
-        if earlier is not photo:
-            self.set_split(earlier, photo.split, photo.origin)
-            earlier.captions += photo.captions
-            earlier.clips += photo.clips
+        return self.photos.get(name) or self.add_photo(Photo(name, name, origin=origin))
 
     def add_captions(self, photo: Photo, texts: Iterable[str], origin: object) -> list[str]:
         """Give a photo those of the texts that are captions, and return them. `origin` is where they stand."""
         captions = []
-        for text in texts:
-            caption = without_markers(text)
+        for caption in map(without_markers, texts):
             if len(caption) > MAX_CAPTION_WORDS and is_too_long(caption):
                 self.problems.append(f"{origin}: a caption of {photo.name} has more than {CAPTION_LIMIT}; shorten it")
             elif is_placeholder(caption):
@@ -206,14 +128,6 @@ class Contents:
                 f"{origin}: {photo.name} is in {split} here, and in {photo.split} at {photo.origin}; keep it in one"
             )
         photo.split = photo.split or split
-
-
-def same_file_key(name: str) -> str:
-    """Return one spelling for `a.jpg` and `./a.jpg`, for either slash, and for an accent however it is encoded."""
-    name = name.replace("\\", "/")
-    if "./" in name or "//" in name:
-        name = posixpath.normpath(name)
-    return name if name.isascii() else normalize("NFC", name)
 
 
 def without_markers(text: str) -> str:

@@ -123,7 +123,5 @@ def _captions_in_object(record: dict[Any, Any], depth: int) -> list[str]:
         raise ValueError(f"its caption may be in {' or '.join(text_keys)}; name the nested key with --columns")
     if text_keys:
         return captions_in(record["raw" if "raw" in text_keys else text_keys[0]], depth + 1)
-    if "tokens" in keys:
-        return captions_in(record["tokens"], depth + 1)
     found = ", ".join(keys[:10]) or "nothing"
     raise ValueError(f"its caption is an object with no `caption` or `text`, only {found}; name one with --columns")

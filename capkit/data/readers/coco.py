@@ -5,6 +5,7 @@ VizWiz and nocaps use the first too, and Flickr8k and Flickr30k the second.
 
 import re
 from collections import defaultdict
+from pathlib import Path
 from tokenize import TokenError
 from typing import Any
 
@@ -12,8 +13,8 @@ import msgspec
 import numpy as np
 
 from capkit.data.columns import NoCaptionsError
-from capkit.data.photo import Photo
-from capkit.data.readers.base import CaptionSource, Contents, same_file_key
+from capkit.data.photo import Photo, same_file_key
+from capkit.data.readers.base import CaptionFile, Contents
 from capkit.data.readers.cells import is_true
 from capkit.data.split_names import split_named
 from capkit.errors import CapkitError
@@ -47,20 +48,30 @@ class _Image(_Listed, gc=False):
     filename: str | None = None  # as some converters spell it
 
 
-class _Annotation(msgspec.Struct, gc=False):
-    image_id: Id
-    caption: str | msgspec.UnsetType | None = msgspec.UNSET
-    id: Id | None = None
+class _Flagged(msgspec.Struct, gc=False, kw_only=True):
+    """The keys under which a caption may be marked as unusable."""
+
     is_rejected: Flag = False  # VizWiz: spam
     is_precanned: Flag = False  # VizWiz: a stock sentence for a photo too poor to describe
     rejected: Flag = False
 
+    def is_flagged(self) -> bool:
+        flags = (self.is_rejected, self.is_precanned, self.rejected)
+        try:
+            return any(flags) and any(map(is_true, flags))
+        except ValueError as error:
+            raise CapkitError(f"A caption's flag `is_rejected` or `is_precanned` cannot be read: {error}.") from None
 
-class _Sentence(msgspec.Struct, gc=False):
+
+class _Annotation(_Flagged, gc=False):
+    image_id: Id
+    caption: str | msgspec.UnsetType | None = msgspec.UNSET
+    id: Id | None = None
+
+
+class _Sentence(_Flagged, gc=False):
     raw: str | None = None
     tokens: msgspec.Raw = msgspec.Raw(b"[]")  # most of the file, and needed only where `raw` is missing
-    is_rejected: Flag = False
-    is_precanned: Flag = False
 
 
 class _KarpathyImage(_Listed, gc=False):
@@ -80,103 +91,79 @@ def whole_id(image_id: Id) -> int | str:
     return image_id
 
 
-def _is_flagged(source: CaptionSource, *flags: Flag) -> bool:
-    try:
-        return any(flags) and any(map(is_true, flags))
-    except ValueError as error:
-        raise CapkitError(f"In {source.path}, a flag for rejected captions cannot be read: {error}.") from None
-
-
-def _add_listed(photo: Photo, entry: _Listed, contents: Contents) -> None:
-    """Add a photo with its entry's split. No file may be listed twice."""
-    namesake = contents.photos.setdefault(same_file_key(photo.name), photo)
-    if namesake is not photo:
-        contents.problems.append(
-            f"{photo.origin} lists {photo.name} more than once, with the ids {namesake.id} and {photo.id}. Keep one."
-        )
-    _set_split(photo, entry, contents)
-
-
-def _set_split(photo: Photo, entry: _Listed, contents: Contents) -> None:
+def _add_listed(photo: Photo, entry: _Listed, contents: Contents) -> Photo:
+    """Add a photo with its entry's split, and return the one that is kept. Some converters repeat an entry."""
+    kept = contents.photos.setdefault(same_file_key(photo.name), photo)
+    if str(kept.id) != str(photo.id):
+        contents.problems.append(f"{photo.origin} lists {photo.name} with the ids {kept.id} and {photo.id}. Keep one.")
     spelling = entry.split_spelling()
     if spelling and not split_named(spelling):
         contents.problems.append(f"{photo.origin}: {photo.name} is in split {spelling!r}. Use train, val or test.")
     elif spelling:
-        contents.set_split(photo, split_named(spelling), photo.origin)
+        contents.set_split(kept, split_named(spelling), photo.origin)
+    return kept
 
 
-def _decode_coco(source: CaptionSource) -> tuple[list[_Image], list[_Annotation]]:
+def _decode_coco(file: CaptionFile) -> tuple[list[_Image], list[_Annotation]]:
     """Return the file's images and annotations. A file made only for scoring may list no images."""
-    parts = source.json_object
-    annotations = source.decode(parts.get("annotations", b"[]"), list[_Annotation], "COCO captions, in `annotations`")
-    if "images" not in parts:
+    annotations = file.decode(file.json_object.get("annotations", b"[]"), list[_Annotation])
+    if "images" not in file.json_object:
         image_ids = dict.fromkeys(annotation.image_id for annotation in annotations)
         return [_Image(image_id) for image_id in image_ids], annotations
-    return source.decode(parts["images"], list[_Image], "COCO captions, in `images`"), annotations
+    return file.decode(file.json_object["images"], list[_Image]), annotations
 
 
-def read_coco(source: CaptionSource) -> Contents | None:
+def read_coco(file: CaptionFile) -> Contents | None:
     """Read `images`, and `annotations` that refer to them by id. A test server's photos have no annotations."""
-    if "annotations" not in source.json_object and "file_name" not in source.first_item("images"):
+    has_both = file.json_object.keys() >= {"images", "annotations"}
+    if not (has_both or "image_id" in file.first_item("annotations") or "file_name" in file.first_item("images")):
         return None
-    if source.has_choices or (
-        "images" not in source.json_object and "image_id" not in source.first_item("annotations")
-    ):
-        return None
-    images, annotations = _decode_coco(source)
+    images, annotations = _decode_coco(file)
     if annotations and all(annotation.caption is msgspec.UNSET for annotation in annotations):
         raise NoCaptionsError(
-            f"{source.path} has annotations without a `caption`. Give captions_*.json, not instances_*.json."
+            f"{file.path} has annotations without a `caption`. Give captions_*.json, not instances_*.json."
         )
-    contents = Contents()
-    file = str(source.path)
+    contents = Contents("COCO captions JSON", [file.path])
+    origin = str(file.path)
     photos: dict[str, Photo] = {}
     for image in images:
         image_id = whole_id(image.id)
-        key = str(image_id)
-        name = image.file_name or image.filename or key
-        if key not in photos:
-            photos[key] = Photo(name, image_id, origin=file)
-            _add_listed(photos[key], image, contents)
-        elif photos[key].name == name:  # some converters repeat a photo for each caption
-            _set_split(photos[key], image, contents)
-        else:
-            contents.problems.append(f"In {file}, {photos[key].name} and {name} share the id {key}. Give each its own.")
+        photo = Photo(image.file_name or image.filename or str(image_id), image_id, origin=origin)
+        photo = _add_listed(photo, image, contents)
+        first = photos.setdefault(str(image_id), photo)
+        if first is not photo:
+            contents.problems.append(f"In {origin}, {first.name} and {photo.name} share the id {image_id}. Change one.")
 
     texts: dict[Id, list[str]] = defaultdict(list)
     for annotation in annotations:
-        is_unusable = _is_flagged(source, annotation.is_rejected, annotation.is_precanned, annotation.rejected)
-        if isinstance(annotation.caption, str) and not is_unusable:
+        if isinstance(annotation.caption, str) and not annotation.is_flagged():
             texts[annotation.image_id].append(annotation.caption)
         else:
             contents.unusable_captions += 1
     for listed_id, captions in texts.items():
-        photo = photos.get(str(whole_id(listed_id)))
-        if photo:
-            contents.add_captions(photo, captions, file)
+        if listed := photos.get(str(whole_id(listed_id))):
+            contents.add_captions(listed, captions, origin)
         else:
-            contents.problems.append(f"{file} has a caption for image {listed_id!r}, which `images` does not list.")
+            contents.problems.append(f"{origin} has a caption for image {listed_id!r}, which `images` does not list.")
     return contents
 
 
-def read_karpathy(source: CaptionSource) -> Contents | None:
+def read_karpathy(file: CaptionFile) -> Contents | None:
     """Read a file such as dataset_coco.json: a list of `images`, each with its split and its `sentences`."""
-    if source.has_choices or "annotations" in source.json_object or "sentences" not in source.first_item("images"):
+    if "annotations" in file.json_object or "sentences" not in file.first_item("images"):
         return None
-    contents = Contents()
-    file = str(source.path)
-    for image in source.decode(source.json_object["images"], list[_KarpathyImage], "Karpathy JSON"):
+    contents = Contents("Karpathy JSON", [file.path])
+    origin = str(file.path)
+    for image in file.decode(file.json_object["images"], list[_KarpathyImage]):
         name = f"{image.filepath}/{image.filename}" if image.filepath else image.filename
         photo_id = image.filename if image.cocoid is None else whole_id(image.cocoid)
-        photo = Photo(name, photo_id, number=None if image.imgid is None else whole_id(image.imgid), origin=file)
-        _add_listed(photo, image, contents)
-        texts = []
-        for sentence in image.sentences:
-            if _is_flagged(source, sentence.is_rejected, sentence.is_precanned):
-                contents.unusable_captions += 1
-            else:
-                texts.append(sentence.raw or " ".join(source.decode(sentence.tokens, list[str], "Karpathy JSON")))
-        contents.add_captions(photo, texts, file)
+        photo = Photo(name, photo_id, number=None if image.imgid is None else whole_id(image.imgid), origin=origin)
+        if _add_listed(photo, image, contents) is not photo:
+            contents.problems.append(f"{origin} lists {name} more than once. Keep one.")
+        usable = [sentence for sentence in image.sentences if not sentence.is_flagged()]
+        contents.unusable_captions += len(image.sentences) - len(usable)
+        texts = [sentence.raw or " ".join(file.decode(sentence.tokens, list[str])) for sentence in usable]
+        contents.add_captions(photo, texts, origin)
 
     # Without a `cocoid` the id is the file's name, and with its folder if files in two folders have one name.
     without_cocoid = [photo for photo in contents.photos.values() if isinstance(photo.id, str)]
@@ -186,29 +173,25 @@ def read_karpathy(source: CaptionSource) -> Contents | None:
     return contents
 
 
-def read_m2(source: CaptionSource) -> Contents | None:
+def read_m2(folder: Path) -> Contents:
     """Read M²'s folder: COCO's two caption files, and for each split an array that lists annotations, not photos."""
-    if source.has_choices or not source.is_folder or not (source.path / "coco_train_ids.npy").is_file():
-        return None
-    contents = Contents()
-    for part in _M2_LISTS:
-        try:
-            _read_m2_part(source, part, contents)
-        except (KeyError, ValueError, TypeError, EOFError, OSError, SyntaxError, TokenError) as error:
-            raise CapkitError(
-                f"In {source.path}, captions_{part}.json does not fit the coco_*_ids.npy lists: {error}."
-            ) from None
+    contents = Contents("M² annotations", [])
+    try:
+        for part in _M2_LISTS:
+            _read_m2_part(folder, part, contents)
+    except (KeyError, ValueError, TypeError, EOFError, SyntaxError, TokenError) as error:
+        raise CapkitError(f"In {folder}, the coco_*_ids.npy lists do not fit the captions: {error}.") from None
     return contents
 
 
-def _read_m2_part(source: CaptionSource, part: str, contents: Contents) -> None:
-    caption_file = source.path / f"captions_{part}.json"
+def _read_m2_part(folder: Path, part: str, contents: Contents) -> None:
+    caption_file = folder / f"captions_{part}.json"
     contents.files.append(caption_file)
-    images, annotations = _decode_coco(CaptionSource(caption_file, {}))
+    images, annotations = _decode_coco(CaptionFile(caption_file, {}))
     names = {image.id: f"{part}/{image.file_name}" for image in images}
     annotations_by_id = {annotation.id: annotation for annotation in annotations}
     for list_name in _M2_LISTS[part]:
-        list_file = source.path / f"coco_{list_name}_ids.npy"
+        list_file = folder / f"coco_{list_name}_ids.npy"
         contents.files.append(list_file)
         origin = str(list_file)
         split = split_named(list_name)

@@ -1,18 +1,15 @@
 """Side-car files: photo.txt, photo.jpg.txt or kohya's photo.caption holds photo.jpg's captions, one on each line.
 
-A text has two columns for `--columns caption=`: its `lines`, and its `whole` as one caption. JSON has its keys too.
+With `--columns caption=whole`, each file is one caption.
 """
 
 import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from capkit.data.columns import Choices, NoCaptionsError, Row, columns_option
-from capkit.data.readers.base import CaptionSource, Contents, decode_line
-from capkit.data.readers.cells import Lines
-from capkit.data.readers.rows import flatten, read_captions_of
+from capkit.data.columns import ROLES, Columns, NoCaptionsError, columns_option
+from capkit.data.readers.base import Contents
 from capkit.data.sidecars import SidecarRecords
 from capkit.errors import CapkitError, some_of
 from capkit.media.folders import list_folder
@@ -21,22 +18,19 @@ from capkit.utils.files import read_text
 log = logging.getLogger(__name__)
 
 SUFFIXES = (".txt", ".caption")
-_MARKDOWN = re.compile(r"^[ \t]*(#{1,6} |[-*•] |\*\*|```)", re.MULTILINE)
+_JSON_OR_MARKDOWN = re.compile(r'\A\{\s*"|(\A(?=.*\n)|\n)[ \t]*(#{1,6} |[-*•] |\*\*|```)')
 
 
-def text_columns(text: str, origin: object, choices: Choices) -> dict[str, Any]:
-    """Return a text file's columns. Refuse one that is plainly no list of captions, unless the user has chosen."""
-    whole = text.strip()
-    record = decode_line(whole) if whole.startswith("{") else None
-    keys = flatten(record) if isinstance(record, dict) else {}
-    if "caption" not in choices and (keys or ("\n" in whole and _MARKDOWN.search(whole))):
-        form = f"JSON, with the keys {some_of(keys)}" if keys else "Markdown"
-        one_caption = columns_option(choices, "caption", next(iter(keys), "whole"))
+def captions_of_text(text: str, origin: object, choices: Columns) -> list[str]:
+    """Return a text file's captions. Refuse one that is plainly no list of captions, unless the user has chosen."""
+    if "whole" in choices.get("caption", ()):
+        return [text]
+    if "caption" not in choices and _JSON_OR_MARKDOWN.search(text.strip()):
         raise CapkitError(
-            f"{origin} is {form}, so its lines may not be captions. To read one caption from each file, give "
-            f"{one_caption}. For one from each line, give {columns_option(choices, 'caption', 'lines')}"
+            f"{origin} is JSON or Markdown, so its lines may not be captions. To read one caption from each file, give "
+            f"{columns_option(choices, 'caption', 'whole')}. For one from each line, give caption=lines in its place."
         )
-    return {**keys, "lines": Lines(text.split("\n")), "whole": Lines([whole])}
+    return text.split("\n")
 
 
 def possible_sidecars(photo: Path, suffixes: Sequence[str] = SUFFIXES) -> list[Path]:
@@ -45,21 +39,19 @@ def possible_sidecars(photo: Path, suffixes: Sequence[str] = SUFFIXES) -> list[P
     return [photo.with_name(stem + ending) for stem in (photo.name, photo.stem) for ending in endings]
 
 
-def read_sidecars(source: CaptionSource, images: Path | None = None) -> Contents:
+def read_sidecars(folder: Path, choices: Columns, images: Path | None = None) -> Contents:
     """Read a folder's side-cars. Their photos are beside them, or at the same places below `images`."""
-    photo_folder = images or source.path
+    photo_folder = images or folder
     listing = list_folder(photo_folder)
-    files = list_folder(source.path).files if images else listing.files
+    files = list_folder(folder).files if images else listing.files
     texts = {path for path in files if path.suffix.lower() in SUFFIXES}
     records = SidecarRecords()
-    contents = Contents(layout="side-car files", has_sidecars=True)
+    contents = Contents("side-car files", [], has_sidecars=True)
     own_output = []
-    photos = []
-    rows = []
 
     def sidecars_of(photo: Path) -> list[Path]:
         """Return the photo's side-car with each suffix, where it has one."""
-        place = source.path / photo.relative_to(photo_folder) if images else photo
+        place = folder / photo.relative_to(photo_folder) if images else photo
         found = ([path for path in possible_sidecars(place, [suffix]) if path in texts] for suffix in SUFFIXES)
         return [paths[0] for paths in found if paths]
 
@@ -69,19 +61,18 @@ def read_sidecars(source: CaptionSource, images: Path | None = None) -> Contents
         by_people = [sidecar for sidecar in sidecars if not records.is_unedited(sidecar)]
         own_output += [sidecar.name for sidecar in sidecars if sidecar not in by_people]
         if by_people:
-            photos.append(photo)
-            rows.append(
-                Row(str(by_people[0]), text_columns(_text_of(by_people, contents), by_people[0], source.choices))
-            )
+            text = _text_of(by_people, contents)
+            contents.add_captions(photo, captions_of_text(text, by_people[0], choices), by_people[0])
 
-    if not rows:
+    if not contents.files:
         cause = f" capkit wrote {some_of(own_output)}, and its own captions are no references." if own_output else ""
         if texts and not own_output and not images:
             cause = f" If the texts are in a folder of their own, such as {min(texts).parent}, give that and --images."
         raise NoCaptionsError(
-            f"{source.path} holds no caption file, and no photo with a person's .txt or .caption file.{cause}"
+            f"{folder} holds no caption file, and no photo with a person's .txt or .caption file.{cause}"
         )
-    read_captions_of(photos, rows, source.path, {"caption": ["lines"], **source.choices}, contents)
+    if [choices[role] for role in ROLES if role in choices] not in ([], [["whole"]], [["lines"]]):
+        raise NoCaptionsError(f"For the side-cars in {folder}, --columns takes only caption=whole or caption=lines.")
     if own_output:
         log.warning("Passing over side-cars that capkit wrote and nobody edited: %s.", some_of(own_output))
     # A camera's raw file beside its JPEG is no loss. One that alone has a caption is, and so is a folder.

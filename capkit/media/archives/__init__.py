@@ -1,36 +1,28 @@
 """Files that hold many pictures, which are read in place.
 
-To add a kind, write a module that is an `ArchiveFormat`, and list it in `ARCHIVES`. Every command then reads it.
+The module of each kind has `samples`, for captioning, and `records`, for a data set. Their `pictures` is what
+`--columns image=` names, if anything: a column, or the ending of a tar's members.
 """
 
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 from capkit.media.archives import parquet, webdataset
-from capkit.media.archives.base import ArchiveFormat
 from capkit.media.folders import is_photo
-
-# By the name that messages use.
-ARCHIVES: dict[str, ArchiveFormat] = {
-    "WebDataset": webdataset,
-    "Parquet": parquet,
-}
 
 
 def archive_kind(path: Path) -> str | None:
-    """Return the key in `ARCHIVES` that a file's name suggests, if it suggests one."""
+    """Return the kind of archive that a file's name suggests, if it suggests one."""
     name = path.name.lower()
-    for kind, archive_format in ARCHIVES.items():
-        if name.endswith(archive_format.SUFFIXES):
-            return kind
-    return None
+    if name.endswith(webdataset.SUFFIXES):
+        return "WebDataset"
+    return "Parquet" if name.endswith(parquet.SUFFIXES) else None
 
 
-def format_of(path: Path) -> ArchiveFormat:
+def format_of(path: Path) -> ModuleType:
     """Return the module that reads an archive."""
-    kind = archive_kind(path)
-    assert kind, path
-    return ARCHIVES[kind]
+    return parquet if archive_kind(path) == "Parquet" else webdataset
 
 
 def archives_among(paths: Sequence[Path], pictures: Sequence[str] = ()) -> list[Path]:
@@ -38,7 +30,8 @@ def archives_among(paths: Sequence[Path], pictures: Sequence[str] = ()) -> list[
 
     A compressed tar counts, so that it is reported, unless it is the backup of loose photos or of a tar beside it.
     """
-    archives = [path for path in paths if archive_kind(path) and format_of(path).holds_pictures(path, pictures)]
+    archives = [path for path in paths if archive_kind(path)]
+    archives = [path for path in archives if format_of(path) is webdataset or parquet.holds_pictures(path, pictures)]
     compressed = {path for path in archives if webdataset.is_compressed(path)}
     if len(compressed) == len(archives) and compressed and any(map(is_photo, paths)):
         return []

@@ -1,10 +1,10 @@
 """What every kind of archive has in common."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from capkit.errors import PhotoError
 
@@ -43,26 +43,14 @@ class Sample(NamedTuple):
     content: bytes | PhotoError
 
 
-class EmbeddedPicture(Protocol):
-    """A picture whose bytes are inside another file, such as an archive. Several threads may read it at once."""
+class EmbeddedPicture(NamedTuple):
+    """A picture whose bytes are inside an archive."""
 
-    @property
-    def container(self) -> Path:
-        """The file that holds the picture."""
-
-    @property
-    def size(self) -> int:
-        """The length of what `read` returns."""
-
-    @property
-    def excerpt(self) -> object:
-        """Something that is known without reading it, and differs for nearly all different pictures of one size."""
-
-    def read(self) -> bytes:
-        """Return the encoded picture, or raise a `PhotoError`."""
-
-    def fingerprint(self) -> int:
-        """Return the fingerprint of what `read` returns, or raise a `PhotoError`."""
+    container: Path
+    size: int
+    read: Callable[[], bytes]  # or raises a `PhotoError`. Several threads may call it at once
+    offset: int = 0  # of its bytes, in a tar
+    fingerprint: int = 0  # if listing the archive has read it already, as in Parquet
 
 
 @dataclass(slots=True)
@@ -76,26 +64,6 @@ class Record:
     texts: dict[str, tuple[str, str]] = field(default_factory=dict)  # by ending, as `txt`: the base name and the text
     sample: str | None = None  # is equal for the pictures of a sample that has several
     sidecar_records: bytes = b""  # the archive's lists of the text files that capkit wrote
-
-
-class ArchiveFormat(Protocol):
-    """A module that reads one kind of archive in place. A file that it cannot open raises `NotOpenedError`.
-
-    `pictures` is what `--columns image=` names, if anything: a column, or the ending of a tar's members.
-    """
-
-    @property
-    def SUFFIXES(self) -> tuple[str, ...]:
-        """The endings of such files' names."""
-
-    def holds_pictures(self, path: Path, pictures: Sequence[str] = ()) -> bool:
-        """Whether a file in a folder should be read. One that is damaged should, so that it is reported."""
-
-    def samples(self, path: Path, span: Span, pictures: Sequence[str] = ()) -> Iterator[Sample]:
-        """Yield a span's samples in the file's order, and keep none of them."""
-
-    def records(self, path: Path, pictures: Sequence[str] = ()) -> Iterator[Record]:
-        """Yield a record of every sample, with what is written beside it. They read fastest in this order."""
 
 
 def unreadable(path: Path, name: str, cause: object) -> PhotoError:

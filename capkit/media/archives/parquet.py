@@ -9,29 +9,36 @@ import os
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from capkit.errors import PhotoError
-from capkit.media.archives.base import MAX_SAMPLE_BYTES, TOO_LARGE, WHOLE, Record, Sample, Span, not_opened, unreadable
+from capkit.media.archives.base import (
+    MAX_SAMPLE_BYTES,
+    TOO_LARGE,
+    WHOLE,
+    EmbeddedPicture,
+    Record,
+    Sample,
+    Span,
+    not_opened,
+    unreadable,
+)
 from capkit.media.fingerprint import fingerprint
 
 SUFFIXES = (".parquet", ".pq")
 
 _PICTURE_NAME = re.compile(r"(image|img|photo|picture|jpg|jpeg|png|webp)(_?(bytes|data))?|bytes", re.IGNORECASE)
-_KEY_COLUMNS = ("key", "__key__")
 _NAME_COLUMNS = ("file_name", "filename", "path", "image_id", "id")  # of a row that has neither a key nor a path
 _FAILURE_COLUMNS = ("status", "error_message")  # img2dataset's
 _BUFFER_BYTES = 2**20
 _PICTURES_AT_ONCE = 16
 _CELLS_AT_ONCE = 1024
 
-Column = tuple[str, ...]  # a column's name, followed by that of a field if it is a struct
 
-
-def open_parquet(path: Path) -> Any:
+def _open(path: Path) -> Any:
     """Return a `pyarrow.parquet.ParquetFile` that reads only what it is asked for, or raise a `PhotoError`."""
     try:
         import pyarrow
@@ -50,202 +57,140 @@ def open_parquet(path: Path) -> Any:
         raise not_opened(path, "it is cut off or damaged, or is no Parquet file") from None
 
 
-def read_table(path: Path) -> tuple[list[str], list[dict[str, Any]]]:
-    """Return the column names and all the rows of a file that holds no pictures, or raise a `PhotoError`."""
-    file = open_parquet(path)
+def read_table(path: Path) -> list[dict[str, Any]]:
+    """Return all the rows of a file that holds no pictures, or raise a `PhotoError`."""
+    file = _open(path)
     try:
-        table = file.read(use_threads=False)
-        return list(dict.fromkeys(table.column_names)), table.to_pylist()
+        return file.read(use_threads=False).to_pylist()
     except Exception:  # pyarrow raises errors of every kind on damage
         raise not_opened(path, "it is damaged") from None
 
 
-def _picture_columns(schema: Any, chosen: Sequence[str]) -> list[Column]:
-    """Return the columns that may hold the pictures. Those with a usual name go before any other, such as `mask`."""
-    from pyarrow import types
-
-    def is_binary(kind: Any) -> bool:
-        kind = kind.value_type if types.is_dictionary(kind) else kind
-        return types.is_binary(kind) or types.is_large_binary(kind) or types.is_binary_view(kind)
-
-    columns: list[Column] = []
-    for column in schema:
-        if types.is_struct(column.type):
-            if any(field.name == "bytes" and is_binary(field.type) for field in column.type):
-                columns.append((column.name, "bytes"))
-        elif is_binary(column.type) and (chosen or _PICTURE_NAME.fullmatch(column.name)):
-            columns.append((column.name,))
+def _picture_columns(file: Any, chosen: Sequence[str]) -> list[str]:
+    """Return the columns that may hold the pictures, as `jpg` or `image.bytes`. A usual name goes before `mask`."""
+    binary = [leaf for leaf in file.schema if leaf.physical_type == "BYTE_ARRAY" and leaf.logical_type.type == "NONE"]
+    names = {leaf.path: leaf.path.removesuffix(".bytes") for leaf in binary if leaf.path.count(".") < 2}
     if chosen:
         return [
-            column for column in columns if {column[0].casefold(), ".".join(column)} & set(map(str.casefold, chosen))
+            column for column, name in names.items() if {column.lower(), name.lower()} & set(map(str.lower, chosen))
         ]
-    return [column for column in columns if _PICTURE_NAME.fullmatch(column[0])] or columns
+    usual = [column for column, name in names.items() if _PICTURE_NAME.fullmatch(name)]
+    return usual or [column for column, name in names.items() if column != name]
 
 
 def holds_pictures(path: Path, pictures: Sequence[str] = ()) -> bool:
-    """Whether it has an image column. img2dataset's file of metadata beside a tar has none, and nor has our output."""
+    """Whether it has an image column, or is damaged. img2dataset's file of metadata beside a tar has none."""
     try:
-        return bool(_picture_columns(open_parquet(path).schema_arrow, pictures))
+        return bool(_picture_columns(_open(path), pictures))
     except PhotoError:
         return not path.with_suffix(".tar").exists() and not path.with_suffix("").is_dir()
 
 
-class _Table:
-    """An open file, and the roles of its columns."""
-
-    def __init__(self, path: Path, pictures: Sequence[str]) -> None:
-        self.path = path
-        self.file = open_parquet(path)
-        schema = self.file.schema_arrow
-        self.names: list[str] = schema.names
-        candidates = _picture_columns(schema, pictures)
-        if not candidates:
-            advice = "" if pictures else ". If one holds pictures' bytes, choose it with --columns image=NAME"
-            raise not_opened(path, f"it has no image column, only {', '.join(self.names[:20])}{advice}")
-        if len(candidates) > 1:
-            rivals = " or ".join(column[0] for column in candidates)
-            raise not_opened(path, f"its pictures may be in {rivals}. Choose one with --columns image=NAME")
-        [self.picture_column] = candidates
-
-        self._key_columns: list[Column] = [(name,) for name in _KEY_COLUMNS if name in self.names]
-        if len(self.picture_column) > 1 and schema.field(self.picture_column[0]).type.get_field_index("path") >= 0:
-            self._key_columns.append((self.picture_column[0], "path"))
-        self._key_columns += [(name,) for name in _NAME_COLUMNS if name in self.names]
-
-    def close(self) -> None:
-        self.file.close(force=True)
-
-    def row_groups(self) -> Iterator[tuple[int, range]]:
-        """Yield each row group's index, with the numbers of its rows."""
-        first_row = 0
-        for group in range(self.file.num_row_groups):
-            row_count = self.file.metadata.row_group(group).num_rows
-            yield group, range(first_row, first_row + row_count)
-            first_row += row_count
-
-    def values(self, group: int, column: Column, at_once: int = _CELLS_AT_ONCE) -> Iterator[Any]:
-        """Yield a row group's values in one column. From where it is damaged, yield the exception for ever."""
-        try:
-            metadata = self.file.metadata.row_group(group)
-            if metadata.total_byte_size > metadata.num_rows * MAX_SAMPLE_BYTES + _BUFFER_BYTES:
-                raise ValueError(TOO_LARGE)
-            for batch in self.file.iter_batches(at_once, [group], [".".join(column)], use_threads=False):
-                array = batch.column(0)
-                yield from (array.flatten()[0] if len(column) > 1 else array).to_pylist()
-            raise ValueError("the row group ends early")
-        except Exception as error:  # pyarrow raises errors of every kind on damage
-            failure = ValueError(TOO_LARGE if str(error) == TOO_LARGE else "this part of the file is damaged")
-        yield from itertools.repeat(failure)
-
-    def samples(self, group: int, rows: range, wanted: range) -> Iterator[Sample]:
-        """Yield the wanted rows of one row group."""
-        pictures = self.values(group, self.picture_column, _PICTURES_AT_ONCE)
-        keys = [self.values(group, column) for column in self._key_columns]
-        failures = [self.values(group, (name,)) for name in _FAILURE_COLUMNS if name in self.names]
-        for row in range(rows.start, min(rows.stop, wanted.stop)):
-            picture = next(pictures)
-            key = next(iter(_next_texts(keys)), None)
-            failure = _next_texts(failures)
-            if row in wanted:
-                name = f"{row}/{key}" if key else str(row)
-                yield Sample(name, key or name, self._checked(picture, name, failure))
-
-    def _checked(self, picture: bytes | Exception | None, name: str, failure: list[str]) -> bytes | PhotoError:
-        if isinstance(picture, Exception):
-            return unreadable(self.path, name, picture)
-        if not picture:
-            reason = f" ({': '.join(failure)[:200]})" if failure else ""
-            return unreadable(self.path, name, f"the row holds no picture{reason}")
-        if len(picture) > MAX_SAMPLE_BYTES:
-            return unreadable(self.path, name, TOO_LARGE)
-        return picture
+def _picture_column(path: Path, file: Any, chosen: Sequence[str]) -> str:
+    candidates = _picture_columns(file, chosen)
+    if not candidates:
+        advice = "" if chosen else ". If one holds pictures' bytes, choose it with --columns image=NAME"
+        raise not_opened(path, f"it has no image column, only {', '.join(file.schema_arrow.names[:20])}{advice}")
+    if len(candidates) > 1:
+        raise not_opened(path, f"its pictures may be in {' or '.join(candidates)}. Choose with --columns image=NAME")
+    return candidates[0]
 
 
-def _next_texts(columns: list[Iterator[Any]]) -> list[str]:
-    """Take a value from each column, and return those that are text or whole numbers."""
-    values = [next(column) for column in columns]
+def _cells(file: Any, group: int, columns: Sequence[str], at_once: int) -> Iterator[dict[str, Any] | str]:
+    """Yield each row's cells in those of the columns that exist. From where that fails, yield the cause for ever."""
+    metadata = file.metadata.row_group(group)
+    if metadata.total_byte_size > metadata.num_rows * MAX_SAMPLE_BYTES + _BUFFER_BYTES:
+        yield from itertools.repeat(TOO_LARGE)
+    with suppress(Exception):  # pyarrow raises errors of every kind on damage
+        for batch in file.iter_batches(at_once, [group], columns, use_threads=False):
+            yield from batch.to_pylist()
+    yield from itertools.repeat("this part of the file is damaged")
+
+
+def _value(cells: dict[str, Any] | str, column: str) -> Any:
+    """Return a row's value in a column, or in a struct's field such as `image.path`. A damaged row has none."""
+    if isinstance(cells, str):
+        return None
+    struct, _, field = column.rpartition(".")
+    return cells[struct].get(field) if isinstance(cells.get(struct), dict) else cells.get(column)
+
+
+def _texts(cells: dict[str, Any] | str, columns: Sequence[str]) -> list[str]:
+    values = (_value(cells, column) for column in columns)
     return [str(value) for value in values if isinstance(value, str | int) and value != ""]
+
+
+def _rows(
+    path: Path, file: Any, column: str, span: Span, others: Sequence[str]
+) -> Iterator[tuple[Sample, Any, int, int]]:
+    """Yield each sample of a span, with its cells in the `others` columns, its row group, and its row in that."""
+    own_path = [column.removesuffix("bytes") + "path"] if column.endswith(".bytes") else []
+    present = {leaf.path for leaf in file.schema}
+    key_columns = [name for name in ("key", "__key__", *own_path, *_NAME_COLUMNS) if name in present]
+    columns = list(dict.fromkeys([*key_columns, *_FAILURE_COLUMNS, *others]))
+    second_handle = _open(path)  # all the readers of one handle share their batch size
+    wanted = span.of(file.metadata.num_rows)
+    stop = 0
+    for group in range(file.num_row_groups):
+        start = stop
+        stop += file.metadata.row_group(group).num_rows
+        if max(start, wanted.start) >= min(stop, wanted.stop):
+            continue
+        pictures = _cells(file, group, [column], _PICTURES_AT_ONCE)
+        rest = _cells(second_handle, group, columns, _CELLS_AT_ONCE)
+        for row, picture, cells in zip(range(start, min(stop, wanted.stop)), pictures, rest, strict=False):
+            if row not in wanted:
+                continue
+            key = next(iter(_texts(cells, key_columns)), None)
+            name = f"{row}/{key}" if key else str(row)
+            content = _value(picture, column)
+            if isinstance(picture, str) or isinstance(cells, str):
+                content = unreadable(path, name, picture if isinstance(picture, str) else cells)
+            elif not content:
+                failure = ": ".join(_texts(cells, _FAILURE_COLUMNS))[:200]
+                content = unreadable(path, name, "the row holds no picture" + (failure and f" ({failure})"))
+            elif len(content) > MAX_SAMPLE_BYTES:
+                content = unreadable(path, name, TOO_LARGE)
+            yield Sample(name, key or name, content), cells, group, row - start
 
 
 def samples(path: Path, span: Span, pictures: Sequence[str] = ()) -> Iterator[Sample]:
     """Yield a span of the file's rows. The row groups outside it are not read."""
-    with closing(_Table(path, pictures)) as table:
-        wanted = span.of(table.file.metadata.num_rows)
-        for group, rows in table.row_groups():
-            if max(rows.start, wanted.start) < min(rows.stop, wanted.stop):
-                yield from table.samples(group, rows, wanted)
-
-
-class _Cursor(threading.local):
-    """Where a thread last read a picture. Parquet cannot seek to a row, so reading on from there saves a row group."""
-
-    def __init__(self) -> None:
-        self._place: object = None
-        self._next_row = 0
-        self._pictures: Iterator[Any] = iter(())
-
-    def read(self, picture: "_ParquetPicture") -> Any:
-        # A fork must open its own file.
-        place = (os.getpid(), picture.container, picture.file_version, picture.column, picture.group)
-        if place != self._place or picture.row < self._next_row:
-            table = _Table(picture.container, [picture.column])
-            self._pictures = table.values(picture.group, table.picture_column, _PICTURES_AT_ONCE)
-            self._place = place
-            self._next_row = 0
-        rows_to_skip = picture.row - self._next_row
-        self._next_row = picture.row + 1
-        return next(itertools.islice(self._pictures, rows_to_skip, None))
-
-
-_cursor = _Cursor()
-
-
-@dataclass(frozen=True, slots=True)
-class _ParquetPicture:
-    container: Path
-    file_version: int
-    column: str
-    group: int
-    row: int  # within the row group
-    size: int
-    known_fingerprint: int
-
-    @property
-    def excerpt(self) -> int:
-        return self.known_fingerprint
-
-    def read(self) -> bytes:
-        content = _cursor.read(self)
-        if not isinstance(content, bytes) or fingerprint(content) != self.known_fingerprint:
-            raise unreadable(self.container, "", "it has changed since the command began")
-        return content
-
-    def fingerprint(self) -> int:
-        return self.known_fingerprint
-
-
-def _is_readable(column_type: str) -> bool:
-    """Whether a column may hold captions, splits or flags, as against other pictures or embeddings."""
-    return "binary" not in column_type and ("string" in column_type or "<" not in column_type)
+    file = _open(path)
+    for sample, *_ in _rows(path, file, _picture_column(path, file, pictures), span, ()):
+        yield sample
 
 
 def records(path: Path, pictures: Sequence[str] = ()) -> Iterator[Record]:
     """Yield each row. This reads the pictures once, since nothing else tells their sizes, or which are missing."""
-    with closing(_Table(path, pictures)) as table:
-        file_version = path.stat().st_ctime_ns
-        picture_column = table.picture_column[0]
-        names = [column.name for column in table.file.schema_arrow if _is_readable(str(column.type))]
-        all_rows = WHOLE.of(table.file.metadata.num_rows)
-        for group, rows in table.row_groups():
-            columns = {name: table.values(group, (name,)) for name in names}
-            for row, sample in enumerate(table.samples(group, rows, all_rows)):
-                fields = {name: next(column) for name, column in columns.items()}
-                damage = next((value for value in fields.values() if isinstance(value, Exception)), None)
-                content = unreadable(path, sample.name, damage) if damage else sample.content
-                if isinstance(content, PhotoError):
-                    yield Record(sample.name, content, {})
-                    continue
-                picture = _ParquetPicture(
-                    path, file_version, picture_column, group, row, len(content), fingerprint(content)
-                )
-                yield Record(sample.name, picture, fields, has_key=sample.key != sample.name)
+    file = _open(path)
+    column = _picture_column(path, file, pictures)
+    version = path.stat().st_ctime_ns
+    # Other pictures and embeddings hold no captions, splits or flags.
+    types = {field.name: str(field.type) for field in file.schema_arrow}
+    names = [name for name, kind in types.items() if "binary" not in kind and ("string" in kind or "<" not in kind)]
+    for (name, key, content), cells, group, row in _rows(path, file, column, WHOLE, names):
+        if isinstance(content, PhotoError):
+            yield Record(name, content, {})
+            continue
+        known = fingerprint(content)
+        read = partial(_read_picture, path, version, column, group, row, known)
+        picture = EmbeddedPicture(path, len(content), read, fingerprint=known)
+        yield Record(name, picture, {field: cells.get(field) for field in names}, has_key=key != name)
+
+
+# Where each thread last read a picture. Parquet cannot seek to a row, so reading on from there saves a row group.
+_cursor = threading.local()
+
+
+def _read_picture(path: Path, version: int, column: str, group: int, row: int, known_fingerprint: int) -> bytes:
+    place = (os.getpid(), path, version, column, group)  # a fork must open its own file
+    if getattr(_cursor, "place", None) != place or row < _cursor.next_row:
+        _cursor.pictures = _cells(_open(path), group, [column], _PICTURES_AT_ONCE)
+        _cursor.place = place
+        _cursor.next_row = 0
+    content = _value(next(itertools.islice(_cursor.pictures, row - _cursor.next_row, None)), column)
+    _cursor.next_row = row + 1
+    if not isinstance(content, bytes) or fingerprint(content) != known_fingerprint:
+        raise unreadable(path, "", "it has changed since the command began")
+    return content

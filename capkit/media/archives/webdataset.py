@@ -11,12 +11,20 @@ import tarfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
-from capkit.media.archives.base import MAX_SAMPLE_BYTES, TOO_LARGE, Record, Sample, Span, not_opened, unreadable
-from capkit.media.fingerprint import excerpt, fingerprint
+from capkit.media.archives.base import (
+    MAX_SAMPLE_BYTES,
+    TOO_LARGE,
+    EmbeddedPicture,
+    Record,
+    Sample,
+    Span,
+    not_opened,
+    unreadable,
+)
 from capkit.media.folders import MEDIA_SUFFIXES, PHOTO_SUFFIXES, SIDECAR_RECORD_FILE, UNSUPPORTED_SUFFIXES
 
 _COMPRESSED_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
@@ -44,33 +52,6 @@ class _Member(NamedTuple):
     def ending(self) -> str:
         """What follows the key, such as `jpg` or `left.png`."""
         return posixpath.basename(self.name).partition(".")[2].lower()
-
-
-@dataclass(frozen=True, slots=True)
-class _TarPicture:
-    container: Path
-    offset: int
-    size: int
-
-    @property
-    def excerpt(self) -> bytes:
-        return excerpt(self.container, self.offset, self.size)
-
-    def read(self) -> bytes:
-        try:
-            with self.container.open("rb") as file:
-                file.seek(self.offset)
-                return file.read(self.size)
-        except OSError as error:
-            raise unreadable(self.container, "", error) from None
-
-    def fingerprint(self) -> int:
-        return fingerprint(self.read())
-
-
-def holds_pictures(path: Path, pictures: Sequence[str] = ()) -> bool:
-    """Only reading all of a tar would tell, so any counts."""
-    return True
 
 
 def is_compressed(path: Path) -> bool:
@@ -109,6 +90,7 @@ def _fault_at(name: str, offset: int, fault: str) -> _Member:
 def _member_of(header: tarfile.TarInfo, file_size: int) -> _Member:
     name = posixpath.normpath(header.name).lstrip("/")
     folder, slash, base_name = name.rpartition("/")
+    suffix = "." + base_name.rpartition(".")[2].lower()
     fault = None
     if not header.isreg() or header.issparse():
         fault = "it is a link, or no ordinary file"
@@ -116,8 +98,11 @@ def _member_of(header: tarfile.TarInfo, file_size: int) -> _Member:
         fault = "the tar is cut off inside it"
     elif header.size > MAX_SAMPLE_BYTES:
         fault = TOO_LARGE
+    elif suffix in _PICTURE_SUFFIXES and suffix not in PHOTO_SUFFIXES:
+        fault = f"capkit does not decode {suffix} files inside a tar"
+    elif suffix in PHOTO_SUFFIXES and not header.size:
+        fault = "it is empty"
     key = folder + slash + base_name.partition(".")[0]
-    suffix = "." + base_name.rpartition(".")[2].lower()
     return _Member(name, key, suffix, header.offset_data, header.size, fault)
 
 
@@ -187,14 +172,6 @@ def _pictures(members: Iterable[_Member], file_size: int, endings: Sequence[str]
         yield _fault_at("", file_size, f"it holds no KEY.{min(chosen)}" if chosen else "it holds no photos")
 
 
-def _fault_of(picture: _Member) -> str | None:
-    if picture.fault:
-        return picture.fault
-    if picture.suffix not in PHOTO_SUFFIXES:
-        return f"capkit does not decode {picture.suffix} files inside a tar"
-    return None if picture.size else "it is empty"
-
-
 def _read(file: BinaryIO, member: _Member) -> bytes:
     file.seek(member.offset)
     return file.read(member.size)
@@ -209,73 +186,49 @@ def samples(path: Path, span: Span, pictures: Sequence[str] = ()) -> Iterator[Sa
             if picture.offset >= offsets.stop:
                 return
             if picture.offset in offsets:
-                fault = _fault_of(picture)
-                content = unreadable(path, picture.name, fault) if fault else _read(file, picture)
+                content = unreadable(path, picture.name, picture.fault) if picture.fault else _read(file, picture)
                 yield Sample(picture.name, picture.key, content)
 
 
-def _read_text(file: BinaryIO, member: _Member) -> str:
-    if member.fault or member.size > _MAX_TEXT_BYTES:
-        raise ValueError(f"its text, {member.name}, is cut off, too large or a link")
-    try:
-        return _read(file, member).decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError(f"{member.name} is not UTF-8 text") from None
+def _read_picture(path: Path, offset: int, size: int) -> bytes:
+    with _open(path) as file:
+        file.seek(offset)
+        return file.read(size)
 
 
-class _Texts:
-    """A tar's text files, and the pictures that they describe."""
+def _texts_by_picture(members: Sequence[_Member], pictures: Sequence[_Member]) -> dict[_Member, dict[str, _Member]]:
+    """Return each picture's text files by ending: its own as `txt` and `json`, and its key's such as `outputs.txt`.
 
-    def __init__(self, members: Sequence[_Member]) -> None:
-        self._by_name: dict[str, list[_Member]] = defaultdict(list)
-        self._by_key: dict[str | None, dict[str, None]] = defaultdict(dict)
-        self._picture_counts = Counter(member.name for member in members if member.suffix in _PICTURE_SUFFIXES)
-        picture_stems = {stem for name in self._picture_counts for stem in (name, name.rpartition(".")[0])}
-        for member in members:
-            if member.suffix in _TEXT_SUFFIXES:
-                stem = member.name.rpartition(".")[0]
-                self._by_name[stem + member.suffix].append(member)
-                if stem != member.key and stem not in picture_stems and member.suffix in _CAPTION_SUFFIXES:
-                    self._by_key[member.key][stem + member.suffix] = None
+    Its own is a.b.jpg.txt, or else a.b.txt, or else a.txt. Of texts with one name the last is a correction, but where
+    the picture's name repeats too, each picture has the nearest.
+    """
+    counts = Counter(member.name for member in members if member.suffix in _PICTURE_SUFFIXES)
+    picture_stems = {stem for name in counts for stem in (name, name.rpartition(".")[0])}
+    versions = defaultdict(list)
+    names_by_key: dict[str | None, dict[str, list[str]]] = defaultdict(dict)
+    for member in members:
+        stem = member.name.rpartition(".")[0]
+        if member.suffix in _TEXT_SUFFIXES:
+            versions[stem + member.suffix].append(member)
+        if member.suffix in _CAPTION_SUFFIXES and stem != member.key and stem not in picture_stems:
+            names_by_key[member.key][member.ending] = [stem + member.suffix]
 
-    def own(self, picture: _Member, suffixes: Sequence[str]) -> _Member | None:
-        """Return a picture's text: a.b.jpg.txt, or else a.b.txt, or else a.txt."""
+    texts: dict[_Member, dict[str, _Member]] = {picture: {} for picture in pictures}
+    for picture in pictures:
         name = picture.name.removeprefix(f"@{picture.offset}/")
-        names = (f"{stem}{suffix}" for stem in (name, name.rpartition(".")[0], picture.key) for suffix in suffixes)
-        return next((self._version(name, picture) for name in names if name in self._by_name), None)
-
-    def others(self, picture: _Member) -> list[_Member]:
-        """Return the sample's texts that have longer endings, such as a.outputs.txt."""
-        return [self._version(name, picture) for name in self._by_key.get(picture.key, ())]
-
-    def main(self, picture: _Member) -> _Member | None:
-        """Return the text that most likely holds a picture's captions."""
-        own = self.own(picture, _CAPTION_SUFFIXES) or self.own(picture, (".json",))
-        return own or next(iter(self.others(picture)), None)
-
-    def _version(self, name: str, picture: _Member) -> _Member:
-        """Of texts with one name, the last is a correction. But where the picture repeats too, each has the nearest."""
-        versions = self._by_name[name]
-        if self._picture_counts[picture.name] == 1:
-            return versions[-1]
-        return min(versions, key=lambda text: _gap(text, picture))
+        stems = (name, name.rpartition(".")[0], picture.key)
+        own_names = {"txt": [f"{stem}{suffix}" for stem in stems for suffix in _CAPTION_SUFFIXES]}
+        own_names["json"] = [f"{stem}.json" for stem in stems]
+        for ending, names in (own_names | names_by_key.get(picture.key, {})).items():
+            if found := next(filter(None, map(versions.get, names)), None):
+                texts[picture][ending] = found[-1] if counts[name] == 1 else min(found, key=partial(_gap, picture))
+    return texts
 
 
 def _gap(first: _Member, second: _Member) -> int:
     """Count the headers' worth of bytes between two members."""
     gap = max(first.offset - (second.offset + second.size), second.offset - (first.offset + first.size))
     return gap // tarfile.BLOCKSIZE
-
-
-def _json_fields(file: BinaryIO, member: _Member | None) -> dict[str, Any]:
-    if member is None:
-        return {}
-    text = _read_text(file, member)
-    try:
-        fields = json.loads(text)  # img2dataset writes NaN, which msgspec refuses
-    except (ValueError, RecursionError):
-        raise ValueError(f"{member.name} is not JSON") from None
-    return fields if isinstance(fields, dict) else {}
 
 
 def records(path: Path, pictures: Sequence[str] = ()) -> Iterator[Record]:
@@ -285,26 +238,23 @@ def records(path: Path, pictures: Sequence[str] = ()) -> Iterator[Record]:
     """
     with _open(path) as file:
         members = list(_members(file))
-        texts = _Texts(members)
+        texts = _texts_by_picture(members, list(_pictures(members, os.fstat(file.fileno()).st_size, pictures)))
         listed = (member for member in members if member.suffix == SIDECAR_RECORD_FILE and not member.fault)
         sidecar_records = b"\n".join(_read(file, member) for member in listed)
 
-        found = list(_pictures(members, os.fstat(file.fileno()).st_size, pictures))
-        described: dict[_Member, list[_Member]] = defaultdict(list)  # the pictures, by the text that they share
-        for picture in found:
-            described[texts.main(picture) or picture].append(picture)
-        samples_pictures = []
-        for sharing in described.values():
-            plain = [picture for picture in sharing if "." not in picture.ending and not pictures]
-            samples_pictures.append(plain or sharing)
-        endings = {(picture.key, picture.ending) for sharing in samples_pictures for picture in sharing}
+        described = defaultdict(list)  # the pictures, by the first text that they share
+        for picture, own_texts in texts.items():
+            described[next(iter(own_texts.values()), picture)].append(picture)
+        for text, sharing in described.items():
+            described[text] = [picture for picture in sharing if "." not in picture.ending and not pictures] or sharing
+        endings = {(picture.key, picture.ending) for sharing in described.values() for picture in sharing}
         views = Counter(key for key, _ in endings)
 
-        for sharing in samples_pictures:
+        for sharing in described.values():
             for picture in sharing:
                 try:
-                    record = _record_of(path, file, picture, texts)
-                except ValueError as error:
+                    record = _record_of(path, file, picture, texts[picture])
+                except (ValueError, RecursionError) as error:
                     record = Record(picture.name, unreadable(path, picture.name, error), {})
                 if len(sharing) > 1 or 1 < views[picture.key] <= _MAX_VIEWS:
                     record.sample = picture.key
@@ -312,13 +262,22 @@ def records(path: Path, pictures: Sequence[str] = ()) -> Iterator[Record]:
                 yield record
 
 
-def _record_of(path: Path, file: BinaryIO, picture: _Member, texts: _Texts) -> Record:
-    fault = _fault_of(picture)
-    if fault:
-        raise ValueError(fault)
-    fields = _json_fields(file, texts.own(picture, (".json",)))
-    by_ending = {text.ending: text for text in texts.others(picture)}
-    if own_text := texts.own(picture, _CAPTION_SUFFIXES):
-        by_ending["txt"] = own_text
-    contents = {ending: (posixpath.basename(text.name), _read_text(file, text)) for ending, text in by_ending.items()}
-    return Record(picture.name, _TarPicture(path, picture.offset, picture.size), fields, texts=contents)
+def _record_of(path: Path, file: BinaryIO, picture: _Member, texts: dict[str, _Member]) -> Record:
+    if picture.fault:
+        raise ValueError(picture.fault)
+    embedded = EmbeddedPicture(
+        path, picture.size, partial(_read_picture, path, picture.offset, picture.size), picture.offset
+    )
+    record = Record(picture.name, embedded, {})
+    for ending, member in texts.items():
+        if member.fault or member.size > _MAX_TEXT_BYTES:
+            raise ValueError(f"its text, {member.name}, is cut off, too large or a link")
+        try:
+            text = _read(file, member).decode("utf-8-sig")
+            if ending != "json":
+                record.texts[ending] = (posixpath.basename(member.name), text)
+            elif isinstance(fields := json.loads(text), dict):  # img2dataset writes NaN, which msgspec refuses
+                record.fields = fields
+        except ValueError:
+            raise ValueError(f"{member.name} is not UTF-8 {'JSON' if ending == 'json' else 'text'}") from None
+    return record

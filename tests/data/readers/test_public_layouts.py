@@ -110,7 +110,7 @@ def test_a_fixed_layout_refuses_columns(tmp_path):
 
 
 def test_a_third_column_in_a_token_file_does_not_join_the_caption(tmp_path):
-    with pytest.raises(CapkitError, match="line 1: it has a third column"):
+    with pytest.raises(CapkitError, match=r"line 1: .*one tab"):
         read_dataset(write(tmp_path / "a.token", "a.jpg#0\tA dog .\tchecked\n"))
 
 

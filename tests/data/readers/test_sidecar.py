@@ -18,17 +18,16 @@ def test_text_beside_each_photo(tmp_path, ending):
     assert captions_in(tmp_path) == CAPTIONS
 
 
-@pytest.mark.parametrize(
-    ("text", "column", "caption"),
-    [("**Subject:**\nA dog.\n", "whole", "**Subject:**\nA dog."), ('{\n "scene": "A dog."\n}', "scene", "A dog.")],
-)
-def test_markdown_and_json_are_no_lists_of_captions(tmp_path, text, column, caption):
+@pytest.mark.parametrize("text", ["**Subject:**\nA dog.\n", '{\n "scene": "A dog."\n}'])
+def test_markdown_and_json_are_no_lists_of_captions(tmp_path, text):
     write_files(tmp_path, ["a.jpg"])
     write(tmp_path / "a.txt", text)
-    with pytest.raises(CapkitError, match=f"--columns caption={column}"):
+    with pytest.raises(CapkitError, match="--columns caption=whole"):
         read_dataset(tmp_path)
-    assert captions_in(tmp_path, columns=f"caption={column}") == {"a.jpg": [caption]}
+    assert captions_in(tmp_path, columns="caption=whole") == {"a.jpg": [text.strip()]}
     assert captions_in(tmp_path, columns="caption=lines")["a.jpg"][0] == text.partition("\n")[0]
+    with pytest.raises(CapkitError, match="only caption=whole or caption=lines"):
+        read_dataset(tmp_path, columns="caption=scene")
 
 
 def test_two_kinds_of_sidecar_that_differ_are_refused(tmp_path):

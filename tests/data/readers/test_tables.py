@@ -162,10 +162,6 @@ def test_quotation_marks_elsewhere_do_not_hide_a_cut_caption(tmp_path, row):
         read_dataset(write(tmp_path / "a.csv", f"image,caption,photographer\n{row}\n"))
 
 
-def test_a_number_is_no_part_of_a_caption_where_every_comma_has_a_space(tmp_path):
-    assert captions_in(write(tmp_path / "a.csv", "image, caption, year\na.jpg, A dog, 2019\n")) == {"a.jpg": ["A dog"]}
-
-
 def test_a_quoted_caption_is_whole(tmp_path):
     table = write(tmp_path / "a.csv", 'image,caption,by\na.jpg,"A cat, asleep", Ann\nb.jpg,"A dog, big\nand old",Bo\n')
     assert captions_in(table) == {"a.jpg": ["A cat, asleep"], "b.jpg": ["A dog, big\nand old"]}
