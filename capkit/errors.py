@@ -1,6 +1,10 @@
-"""The errors that users are expected to meet."""
+"""The errors that users are expected to meet, and the exit statuses of a command."""
 
 from collections.abc import Iterable, Sequence
+
+ALL_DONE = 0
+SOME_FAILED = 1
+NOTHING_DONE = 2
 
 
 class CapkitError(Exception):
@@ -32,6 +36,13 @@ class StoppedError(CapkitError):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.exit_status = 128 + signal_number
+
+
+def exit_status(done: int, failed: int) -> int:
+    """Return the status of a command that finished `done` inputs and could not finish `failed` others."""
+    if not failed:
+        return ALL_DONE
+    return SOME_FAILED if done else NOTHING_DONE
 
 
 def some_of(names: Iterable[object], most: int = 5, separator: str = ", ") -> str:

@@ -4,6 +4,7 @@ A cache entry is a small export. Its name holds a key of everything that it was 
 `on_demand.py` makes the entries.
 """
 
+import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -17,7 +18,6 @@ from capkit.config import CONFIG_FILE, WEIGHTS_FILE, Precision
 from capkit.runtime.interface import Stage
 from capkit.runtime.pipeline import CAPTIONER_STAGES, Pipeline
 from capkit.utils.cache import cache_folder, has_marker, key_of, read_marker, remembered_digest, write_marker
-from capkit.utils.files import file_digest
 
 GRAPHS_FOLDER = "graphs"
 ENGINES_FOLDER = "engines"
@@ -31,7 +31,8 @@ def source_digest() -> str:
     go stale unnoticed.
     """
     folders = [Path(__file__).parents[1], Path(capkit_kernels.__path__[0]), Path(capkit_export.__path__[0])]
-    return key_of([file_digest(file) for folder in folders for file in sorted(folder.rglob("*.py"))])
+    files = [file for folder in folders for file in sorted(folder.rglob("*.py"))]
+    return key_of([hashlib.sha256(file.read_bytes()).digest() for file in files])
 
 
 def weights_digest(pipeline: Pipeline) -> str:

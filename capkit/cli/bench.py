@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from capkit.cli import options
+from capkit.errors import exit_status
 from capkit.runtime.options import PRECISIONS, LoadOptions
 from capkit.utils.display import printable
 
@@ -98,7 +99,7 @@ def _finish(report: "Report", as_json: bool) -> typer.Exit:
     print_report(report, as_json)
     if report.failures:
         log.error("Not timed: %s.", ", ".join(printable(failure.name) for failure in report.failures))
-    return options.exit_for(done=len(report.results), failed=len(report.failures))
+    return typer.Exit(exit_status(done=len(report.results), failed=len(report.failures)))
 
 
 @options.with_load_options(without=("runtime", "precision", "batch"))

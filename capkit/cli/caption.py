@@ -8,7 +8,7 @@ from typing import Annotated, Any, cast
 import typer
 
 from capkit.cli import controls, options
-from capkit.errors import CapkitError
+from capkit.errors import CapkitError, exit_status
 from capkit.jobs.writers import FORMATS
 from capkit.runtime.options import LoadOptions
 
@@ -161,4 +161,4 @@ def caption(
 
         if command := after_caption(model, job.paths):
             log.info("Next: %s", command)
-    raise options.exit_for(done, result.failed)
+    raise typer.Exit(exit_status(done, result.failed))

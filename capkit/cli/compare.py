@@ -7,7 +7,7 @@ import typer
 
 from capkit.cli import options
 from capkit.cli.evaluate import Meteor, Spice, Split
-from capkit.errors import CapkitError
+from capkit.errors import CapkitError, exit_status
 from capkit.runtime.options import LoadOptions
 
 EXAMPLE = "Example: capkit compare runs/base-* runs/mine-* --data photos/ --format latex"
@@ -69,4 +69,4 @@ def compare(
     )
     if process_group().is_rank_zero:
         print(comparison.as_json() if as_json else comparison.as_tables(layout or "text"))
-    raise options.exit_for(comparison.photos, comparison.failures)
+    raise typer.Exit(exit_status(comparison.photos, comparison.failures))

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from capkit.cli import options
+from capkit.errors import exit_status
 from capkit.runtime.options import LoadOptions
 
 EXAMPLE = "Example: capkit eval photos/ --model runs/photos --report report.html"
@@ -93,4 +94,4 @@ def evaluate(
     )
     if evaluation.scores and process_group().is_rank_zero:
         print(evaluation.as_json() if as_json else evaluation)
-    raise options.exit_for(evaluation.photos, evaluation.failures)
+    raise typer.Exit(exit_status(evaluation.photos, evaluation.failures))

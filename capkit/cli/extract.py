@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from capkit.cli import options
+from capkit.errors import exit_status
 from capkit.registry import DEFAULT_EXTRACTOR, REGISTRY
 from capkit.runtime.options import LoadOptions
 from capkit.utils.display import printable
@@ -49,4 +50,4 @@ def extract(
     if not process_group().is_rank_zero:
         return
     print(f"{printable(result.store)} holds the features of {result.stored} of {result.photos} photos.")
-    raise options.exit_for(result.stored, len(result.failures))
+    raise typer.Exit(exit_status(result.stored, len(result.failures)))

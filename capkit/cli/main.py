@@ -1,99 +1,17 @@
-"""The `capkit` command: its subcommands, its messages and its exit status.
-
-Each subcommand imports what it needs only when it runs, which keeps `capkit --help` quick.
-"""
+"""The `capkit` command: where it starts, its messages and its exit status. `app.py` has its subcommands."""
 
 import atexit
 import gc
 import io
 import logging
 import os
-import re
+import signal
 import sys
-from collections import Counter, defaultdict
-from typing import Annotated, Any
 
-import typer
-from typer.core import TyperCommand
-
-from capkit import __version__
-from capkit.cli import bench, caption, compare, evaluate, export, extract, info, serve, train
-from capkit.cli.options import NOTHING_DONE
-from capkit.errors import CapkitError, StoppedError
+from capkit.errors import NOTHING_DONE, SOME_FAILED, CapkitError, StoppedError, exit_status
 from capkit.utils.display import printable, printable_lines
 
 log = logging.getLogger("capkit")
-
-
-class Command(TyperCommand):
-    """What all subcommands share: their help, and what they do before their own work."""
-
-    def get_short_help_str(self, limit: int = 0) -> str:
-        """Return the whole first paragraph of the help, where Typer would cut it off."""
-        return " ".join((self.help or "").partition("\n\n")[0].split())
-
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        """List the options under their `rich_help_panel`, which Typer does only in its boxed, slower help."""
-        groups = defaultdict(list)
-        for parameter in self.get_params(ctx):
-            record = parameter.get_help_record(ctx)
-            if record:
-                default_title = "Arguments" if parameter.param_type_name == "argument" else "Options"
-                title = getattr(parameter, "rich_help_panel", None) or default_title
-                usage = re.sub(r"<list\[(\w+)\]>", r"<\1>", record[0])
-                groups[title].append((usage, record[1]))
-        for title, rows in groups.items():
-            with formatter.section(title):
-                formatter.write_dl(rows)
-
-    def format_epilog(self, ctx: Any, formatter: Any) -> None:
-        """Print the example as it is written, so that it can be pasted."""
-        if self.epilog:
-            formatter.write(f"\n{self.epilog}\n")
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Refuse a second value for an option that takes one, where Typer would drop the first."""
-        _, _, given = self.make_parser(ctx).parse_args(list(args))
-        for parameter, count in Counter[Any](given).items():
-            if count > 1 and not (parameter.multiple or parameter.is_flag or ctx.resilient_parsing):
-                raise CapkitError(f"{parameter.opts[0]} is given {count} times, and takes one value. Keep one.")
-        return super().parse_args(ctx, args)
-
-    def invoke(self, ctx: Any) -> Any:
-        from capkit.utils.cache import keep_in_cache
-        from capkit.utils.prefetch import cpu_quota, usable_cores
-
-        if cpu_quota():  # torch, NumPy and Arrow would start a thread for each of the host's cores
-            os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))
-        keep_in_cache("torch", "triton", "cuda", "matplotlib")
-        return super().invoke(ctx)
-
-
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command(epilog=caption.EXAMPLE)(caption.caption)
-app.command(epilog=extract.EXAMPLE)(extract.extract)
-app.command(epilog=train.EXAMPLE)(train.train)
-app.command("eval", epilog=evaluate.EXAMPLE)(evaluate.evaluate)
-app.command(epilog=compare.EXAMPLE)(compare.compare)
-app.command(epilog=export.EXAMPLE)(export.export)
-app.command(epilog=serve.EXAMPLE)(serve.serve)
-app.command(epilog=info.EXAMPLE)(info.info)
-app.add_typer(bench.app, name="bench")
-for command in (*app.registered_commands, *bench.app.registered_commands):
-    command.cls = Command
-
-
-def _print_version(requested: bool) -> None:
-    if requested:
-        print(f"capkit {__version__}")
-        raise typer.Exit
-
-
-@app.callback(epilog="Example: capkit caption photo.jpg\n\nEach command has its own --help.")
-def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
-) -> None:
-    """Train, evaluate, export and run fast image captioners."""
 
 
 class _StandardErrorHandler(logging.Handler):
@@ -124,12 +42,49 @@ def _collect_garbage_less_often() -> None:
     atexit.register(_skip_last_collection)
 
 
+def _set_up_libraries() -> None:
+    """Set what libraries read when they are imported."""
+    from capkit.utils.cache import keep_in_cache
+    from capkit.utils.prefetch import cpu_quota, usable_cores
+
+    if cpu_quota():  # torch, NumPy and Arrow would start a thread for each of the host's cores
+        os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))
+    keep_in_cache("torch", "triton", "cuda", "matplotlib")
+
+
+def _is_plain_caption(arguments: list[str]) -> bool:
+    """Whether the command is `capkit caption` with existing files or folders, and no option."""
+    paths = arguments[1:]
+    are_paths = all(not path.startswith("-") and os.path.exists(path) for path in paths)  # noqa: PTH110
+    return arguments[:1] == ["caption"] and bool(paths) and are_paths
+
+
+def _run(arguments: list[str]) -> None:
+    """Run a command. A plain caption has nothing to parse, and loading Typer would take a fifth of its time."""
+    if arguments and not {"--help", "--version"} & set(arguments):
+        _set_up_libraries()
+    if _is_plain_caption(arguments):
+        from capkit.tasks.caption import caption
+
+        result = caption(arguments[1:], out=sys.stdout)
+        sys.exit(exit_status(result.captioned, result.failed))
+
+    from capkit.cli.app import app
+
+    app(prog_name="capkit")
+
+
 def main() -> None:
     """Run the command line, and turn each expected error into a message and an exit status."""
     _collect_garbage_less_often()
     _set_up_output()
     try:
-        app(prog_name="capkit")
+        _run(sys.argv[1:])
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:  # whoever read the output has left, as `head` does
+        sys.stdout = io.StringIO()  # or Python would flush it again at exit, and complain
+        sys.exit(SOME_FAILED)
     except StoppedError as stop:
         log.info("%s", stop)
         sys.exit(stop.exit_status)
@@ -138,8 +93,8 @@ def main() -> None:
         sys.exit(NOTHING_DONE)
     except ModuleNotFoundError as error:
         log.error(
-            "Error: this needs %s, which is not installed. A small install only runs an export, with `caption` or "
-            "`serve` and --model EXPORT. For all else, run `pip install .` in a clone of capkit.",
+            "Error: this needs %s, which is not installed. A small install only runs the bundled model or an export, "
+            "with `caption` or `serve`. For all else, run `pip install .` in a clone of capkit.",
             error.name,
         )
         sys.exit(NOTHING_DONE)

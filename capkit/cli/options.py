@@ -11,11 +11,6 @@ import typer
 
 from capkit.runtime.options import PRECISIONS, RUNTIMES, LoadOptions
 
-# Exit statuses.
-ALL_DONE = 0
-SOME_FAILED = 1
-NOTHING_DONE = 2
-
 RUNTIME_NAMES = ("auto", *RUNTIMES)
 DATA_PANEL = "Data set"
 RUNTIME_PANEL = "Runtime"  # the heading in --help of the options that say how to run a model
@@ -107,10 +102,3 @@ def with_load_options(without: Collection[str] = ()) -> Callable[[Command], Comm
         return run
 
     return decorate
-
-
-def exit_for(done: int, failed: int) -> typer.Exit:
-    """Return the exit for a command that finished `done` inputs and could not finish `failed` others."""
-    if not failed:
-        return typer.Exit(ALL_DONE)
-    return typer.Exit(SOME_FAILED if done else NOTHING_DONE)

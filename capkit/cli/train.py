@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from capkit.cli import options
+from capkit.errors import exit_status
 from capkit.runtime.options import LoadOptions
 from capkit.utils.display import printable
 
@@ -151,4 +152,4 @@ def train(
     if process_group().is_rank_zero:
         for line in (*_summary(result), "", *_next_steps(result)):
             print(printable(line))
-    raise options.exit_for(done=1, failed=len(result.skipped))
+    raise typer.Exit(exit_status(done=1, failed=len(result.skipped)))

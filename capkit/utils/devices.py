@@ -4,7 +4,6 @@ Everything here but `torch_device` and `has_bf16` asks the driver directly, so i
 """
 
 import ctypes
-import importlib.metadata
 import importlib.util
 import logging
 import re
@@ -112,6 +111,8 @@ def driver_cuda_version() -> CudaVersion | None:
 
 
 def _installed_version(distribution: str) -> str | None:
+    import importlib.metadata  # it is slow to import, and a CPU never gets here
+
     try:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:

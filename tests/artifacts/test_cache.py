@@ -22,7 +22,7 @@ SOURCE_FILES = [file for folder in ("capkit", "kernels", "export") for file in (
 
 def test_the_key_reads_every_source_file():
     unedited = source_digest()
-    with mock.patch("capkit.artifacts.cache.file_digest", return_value="edited") as digest:
+    with mock.patch("pathlib.Path.read_bytes", autospec=True, return_value=b"edited") as digest:
         assert source_digest.__wrapped__() != unedited
     assert {call.args[0].resolve() for call in digest.call_args_list} == set(SOURCE_FILES)
 

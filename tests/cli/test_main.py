@@ -37,3 +37,20 @@ def test_a_command_that_imported_triton_ends_silently():
     program = "import triton; from capkit.cli.main import main; main()"
     child = subprocess.run([sys.executable, "-c", program, "--version"], capture_output=True, text=True, check=True)
     assert child.stderr == ""
+
+
+def test_a_plain_caption_loads_no_parser_and_does_what_the_parser_would(cli, sample_export, sample_photos, tmp_path):
+    (tmp_path / "broken.jpg").write_bytes(b"no photo")
+    paths = [sample_photos / "00-red.png", tmp_path / "broken.jpg"]
+    parsed = cli("caption", *paths, "--model", sample_export)
+    with mock.patch.dict(os.environ, CAPKIT_MODEL=str(sample_export)), mock.patch.dict(sys.modules, typer=None):
+        sys.modules.pop("capkit.cli.app")
+        plain = cli("caption", *paths)
+    assert (plain.status, plain.out) == (1, parsed.out)
+    assert "a red square on grey" in plain.out
+
+
+@pytest.mark.parametrize(("error", "status"), [(KeyboardInterrupt, 130), (BrokenPipeError, 1)])
+def test_an_interrupted_plain_caption_ends_silently(cli, sample_photos, error, status):
+    with mock.patch("capkit.tasks.caption.run", side_effect=error):
+        assert cli("caption", sample_photos) == (status, "", "")

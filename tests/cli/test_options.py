@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 import typer.main
 
-from capkit.cli.main import app
+from capkit.cli.app import app
 from tests.conftest import SAMPLES
 
 # Each runs in a folder of its own, which holds the files that the `workspace` fixture makes.
