@@ -10,7 +10,6 @@ Any page that a user opens can make their browser send requests to a loopback ad
 import hashlib
 import hmac
 import ipaddress
-import re
 from collections.abc import Collection
 from urllib.parse import urlsplit
 
@@ -18,7 +17,6 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from capkit.errors import CapkitError
 from capkit.serve.answers import error_response
 
 KEY_VARIABLE = "CAPKIT_API_KEY"
@@ -30,16 +28,6 @@ def is_loopback(address: str) -> bool:
         return ipaddress.ip_address(address).is_loopback
     except ValueError:
         return False
-
-
-def checked_key(api_key: str | None) -> str | None:
-    """Return the key without the white space around it, once it is known to fit in a header."""
-    if api_key is None:
-        return None
-    api_key = api_key.strip()
-    if not re.fullmatch(r"[!-~]+", api_key):
-        raise CapkitError("The API key must be ASCII letters, digits or punctuation, with no spaces, and not empty.")
-    return api_key
 
 
 def _digest(key: str) -> bytes:
@@ -67,7 +55,7 @@ class AccessMiddleware:
     def __init__(self, app: ASGIApp, host: str, api_key: str | None, open_paths: Collection[str]) -> None:
         self._app = app
         self._own_names = {"localhost", host.lower()}
-        self._key_digest = None if api_key is None else _digest(api_key)
+        self._key_digest = None if api_key is None else _digest(api_key.strip())
         self._open_paths = open_paths
 
     def _names_this_machine(self, host_header: str) -> bool:

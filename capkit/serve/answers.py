@@ -8,8 +8,6 @@ from starlette.responses import Response
 
 from capkit.decoding.caption import Caption
 
-RETRY_AFTER_SECONDS = 1
-
 # Each error's `code`, by its status.
 _CODES = {
     400: "bad_request",
@@ -109,4 +107,4 @@ def error_response(refusal: HTTPException) -> Response:
 
 def too_busy(cause: str) -> HTTPException:
     """Return the error for a request that may succeed if it is sent again."""
-    return HTTPException(429, f"{cause} Try again shortly.", {"Retry-After": str(RETRY_AFTER_SECONDS)})
+    return HTTPException(429, f"{cause} Try again shortly.", {"Retry-After": "1"})

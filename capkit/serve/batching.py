@@ -10,7 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from functools import partial
 
 from capkit.api import LoadedModel, PreparedInput
 from capkit.decoding.caption import Caption
@@ -36,11 +36,7 @@ class ModelError(CapkitError):
 
 Outcome = Caption | CapkitError
 Prepare = Callable[[io.BytesIO], PreparedInput]  # decodes a photo, as `LoadedModel.prepare` does
-
-
-class _ReadyPhoto(NamedTuple):
-    row: PreparedInput
-    future: Future[Outcome]
+_ReadyPhoto = tuple[PreparedInput, Future[Outcome]]
 
 
 def _model_error(error: Exception) -> ModelError:
@@ -96,29 +92,22 @@ class Batcher:
 
     def _start(self, photo: io.BytesIO, prepare: Prepare) -> Future[Outcome]:
         future: Future[Outcome] = Future()
-        future.add_done_callback(lambda _: photo.close())  # frees the bytes of a cancelled photo at once
+        future.add_done_callback(partial(self._leave_queue, photo))
         self._decoders.submit(self._decode, photo, prepare, future)
         return future
 
-    def _leave_queue(self, label: str) -> None:
+    def _leave_queue(self, photo: io.BytesIO, future: Future[Outcome]) -> None:
+        """Free a photo's place and its bytes, once it has an outcome or has been cancelled."""
+        photo.close()
         with self._changed:
             self._queued -= 1
-        self._metrics.photos.labels(label).inc()
-
-    def _claim(self, future: Future[Outcome]) -> bool:
-        """Put a photo past cancelling. If it has been cancelled already, drop it and return False."""
-        if future.set_running_or_notify_cancel():
-            return True
-        self._leave_queue("abandoned")
-        return False
-
-    def _finish(self, future: Future[Outcome], outcome: Outcome) -> None:
-        """Give a claimed photo its outcome. Its place is freed first, as its client may send another at once."""
-        if isinstance(outcome, Caption):
-            self._leave_queue("captioned")
+        if future.cancelled():
+            label = "abandoned"
+        elif isinstance(future.result(), Caption):
+            label = "captioned"
         else:
-            self._leave_queue("failed" if isinstance(outcome, ModelError) else "unreadable")
-        future.set_result(outcome)
+            label = "failed" if isinstance(future.result(), ModelError) else "unreadable"
+        self._metrics.photos.labels(label).inc()
 
     # On a decoding thread.
 
@@ -135,27 +124,26 @@ class Batcher:
         with self._changed:
             self._decoding -= 1
             if not isinstance(row, CapkitError):
-                self._ready.append(_ReadyPhoto(row, future))
+                self._ready.append((row, future))
             self._changed.notify()
-        if isinstance(row, CapkitError) and self._claim(future):
-            self._finish(future, row)
+        if isinstance(row, CapkitError) and future.set_running_or_notify_cancel():
+            future.set_result(row)
 
     # On the model's thread.
 
-    def _take_batch(self) -> list[_ReadyPhoto] | None:
-        """Wait for photos, and take up to a batch of those that are still wanted. Return None once closed."""
+    def _take_batch(self) -> list[_ReadyPhoto]:
+        """Wait for photos, and take up to a batch of those that are still wanted. Return none once closed."""
         max_batch = self.model.max_batch
+        batch: list[_ReadyPhoto] = []
         with self._changed:
-            self._changed.wait_for(lambda: self._ready or self._is_closed)
-            if not self._ready:
-                return None
-            self._changed.wait_for(lambda: not self._decoding or len(self._ready) >= max_batch, GATHER_SECONDS)
-            batch: list[_ReadyPhoto] = []
-            while self._ready and len(batch) < max_batch:
-                photo = self._ready.popleft()
-                if self._claim(photo.future):
-                    batch.append(photo)
-            return batch
+            while not batch and (self._ready or not self._is_closed):
+                self._changed.wait_for(lambda: self._ready or self._is_closed)
+                self._changed.wait_for(lambda: not self._decoding or len(self._ready) >= max_batch, GATHER_SECONDS)
+                while self._ready and len(batch) < max_batch:
+                    row, future = self._ready.popleft()
+                    if future.set_running_or_notify_cancel():  # from here on, it cannot be cancelled
+                        batch.append((row, future))
+        return batch
 
     def _caption(self, rows: list[PreparedInput]) -> list[Outcome]:
         """Run one batch. If it fails, run its photos one at a time, so that a failure costs only its own photo."""
@@ -177,12 +165,7 @@ class Batcher:
         return [self._caption([row])[0] for row in rows]
 
     def _run_batches(self) -> None:
-        while True:
-            batch = self._take_batch()
-            if batch is None:
-                return
-            if not batch:  # all of its clients had gone
-                continue
-            outcomes = self._caption([photo.row for photo in batch])
-            for photo, outcome in zip(batch, outcomes, strict=True):
-                self._finish(photo.future, outcome)
+        while batch := self._take_batch():
+            outcomes = self._caption([row for row, _ in batch])
+            for (_, future), outcome in zip(batch, outcomes, strict=True):
+                future.set_result(outcome)

@@ -1,4 +1,4 @@
-"""What OpenAI's two APIs share: reading the images and the controls out of a conversation.
+"""Read the images and the controls out of a request to OpenAI's chat completions or Responses API.
 
 Tools send many fields that mean nothing to a captioner, such as a prompt or a temperature, and cannot be told to leave
 them out. Those are accepted and have no effect. A field that asks for another kind of reply is refused.
@@ -8,8 +8,8 @@ import binascii
 import difflib
 import io
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from starlette.exceptions import HTTPException
@@ -18,10 +18,6 @@ from capkit.media import formats
 from capkit.serve.controls import CONTROL_NAMES
 from capkit.serve.uploads import named_photo, too_many_photos
 from capkit.utils.files import decode_json
-
-MODEL_ID = "capkit"
-# Health checks and chat programs send text alone, and take an error to mean that the server is broken.
-REPLY_WITHOUT_IMAGE = "This model only captions images, and none was attached."
 
 # A value takes far more memory decoded than as text. Each but the first follows a comma, and base64 has no commas.
 _MAX_JSON_COMMAS = 100_000
@@ -32,7 +28,6 @@ _HOW_TO_SEND = "Send each image in a part's image_url, as data:image/jpeg;base64
 
 # A request's fields by name, with their values left undecoded.
 _Fields = Annotated[dict[Annotated[str, msgspec.Meta(max_length=100)], msgspec.Raw], msgspec.Meta(max_length=100)]
-_Request = TypeVar("_Request", bound=msgspec.Struct)
 
 
 class ImageUrl(msgspec.Struct):
@@ -65,12 +60,49 @@ class Typed(msgspec.Struct):
     type: str
 
 
-ToolChoice = Literal["none", "auto", "required"] | Typed | None
+class StreamOptions(msgspec.Struct):
+    """What a stream holds beyond the text."""
+
+    include_usage: bool | None = None
+
+
+class TextOptions(msgspec.Struct):
+    """The form that the reply's text must have."""
+
+    format: Typed | None = None
+
+
+class ChatRequest(msgspec.Struct):
+    """The fields of a chat completion request that have an effect, or that may be refused."""
+
+    messages: Annotated[list[Message], msgspec.Meta(min_length=1)]
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    stop: str | Annotated[list[str], msgspec.Meta(max_length=100)] | None = None
+    response_format: Typed | None = None
+    tool_choice: Literal["none", "auto", "required"] | Typed | None = None
+    modalities: list[str] | None = None
+    logprobs: bool | None = None
+
+
+class ResponsesRequest(msgspec.Struct):
+    """The same, of a Responses request."""
+
+    input: str | list[Message]
+    stream: bool | None = None
+    max_output_tokens: int | None = None
+    text: TextOptions | None = None
+    tool_choice: Literal["none", "auto", "required"] | Typed | None = None
+    top_logprobs: int | None = None
 
 
 class Question(NamedTuple):
-    """What a request in either API asks of the model."""
+    """A request in either API, and what it asks of the model."""
 
+    request: ChatRequest | ResponsesRequest  # without its messages, whose base64 would wait in memory
     photos: list[io.BytesIO]  # none if it holds only text
     controls: dict[str, Any]
     max_tokens: int | None
@@ -82,32 +114,6 @@ def _refuse_misspelt_controls(names: Iterable[str]) -> None:
         meant = difflib.get_close_matches(name.lower(), CONTROL_NAMES, n=1, cutoff=0.85)
         if meant:
             raise HTTPException(400, f"There is no field named {name!r}. Did you mean {meant[0]}?")
-
-
-def decode_request(body: bytes, request_type: type[_Request], api_name: str) -> tuple[_Request, dict[str, Any]]:
-    """Return a request, and those of its fields that are capkit's controls. Refuse with 400 one that is malformed."""
-    if body.count(b",") > _MAX_JSON_COMMAS:
-        raise HTTPException(413, f"A request's JSON may hold {_MAX_JSON_COMMAS:,} commas. Send fewer messages.")
-    try:
-        fields = decode_json(body, _Fields)
-        request = decode_json(body, request_type)
-        controls = {name: decode_json(fields[name]) for name in CONTROL_NAMES if name in fields}
-    except msgspec.DecodeError as error:
-        raise HTTPException(400, f"The body is not a {api_name} request in JSON: {error}.") from None
-    _refuse_misspelt_controls(fields.keys() - {*request_type.__struct_fields__, *CONTROL_NAMES})
-    return request, controls
-
-
-def refuse_other_replies(is_asked_for: Mapping[str, bool]) -> None:
-    """Refuse the first field that asks for more than plain text."""
-    for name, is_asked in is_asked_for.items():
-        if is_asked:
-            raise HTTPException(400, f"This server replies only with a caption as plain text. Leave out {name}.")
-
-
-def strictest_limit(*limits: int | None) -> int | None:
-    """Return the lowest limit on tokens. Some tools send one below 1 to mean no limit."""
-    return min((limit for limit in limits if limit is not None and limit > 0), default=None)
 
 
 def _decode_base64(text: str) -> bytes:
@@ -130,11 +136,11 @@ def _decode_image(url: str) -> bytes:
         raise HTTPException(400, f"This server fetches no URL and opens no path. {_HOW_TO_SEND}") from None
 
 
-def last_photos(messages: Sequence[Message], max_photos: int) -> list[io.BytesIO]:
+def _last_photos(messages: Sequence[Message], max_photos: int) -> list[io.BytesIO]:
     """Return the images of the last message that has any.
 
     A chat program sends the whole conversation each time, and the earlier images have had their captions. An
-    attachment in another form is refused, or its sender would store another image's caption, or `REPLY_WITHOUT_IMAGE`.
+    attachment in another form is refused, or its sender would store another's caption, or the reply to text alone.
     """
     for message in reversed(messages):
         images = [part.image_url for part in message.parts if part.image_url is not None]
@@ -148,10 +154,39 @@ def last_photos(messages: Sequence[Message], max_photos: int) -> list[io.BytesIO
     return []
 
 
-def split_for_streaming(text: str) -> list[str]:
-    """Return a text's words, each with the space before it.
+def read_question(body: bytes, api: type[ChatRequest | ResponsesRequest], max_photos: int) -> Question:
+    """Decode a request. Refuse with 400 one that is malformed, or that asks for more than plain text."""
+    if body.count(b",") > _MAX_JSON_COMMAS:
+        raise HTTPException(413, f"A request's JSON may hold {_MAX_JSON_COMMAS:,} commas. Send fewer messages.")
+    try:
+        fields = decode_json(body, _Fields)
+        request = decode_json(body, api)
+        controls = {name: decode_json(fields[name]) for name in CONTROL_NAMES if name in fields}
+    except msgspec.DecodeError as error:
+        raise HTTPException(400, f"The body is not a request of this API in JSON: {error}.") from None
+    _refuse_misspelt_controls(fields.keys() - {*api.__struct_fields__, *CONTROL_NAMES})
 
-    Beam search knows no word for sure until it ends, so a stream's events are all sent together. A failure therefore
-    has its own status, and never breaks off a stream.
-    """
-    return re.findall(r"\s*\S+|\s+", text)
+    asks_for_more = {"tool_choice": request.tool_choice not in (None, "none", "auto")}
+    if isinstance(request, ChatRequest):
+        asks_for_more["response_format"] = request.response_format not in (None, Typed("text"))
+        asks_for_more["modalities"] = any(modality != "text" for modality in request.modalities or ())
+        asks_for_more["logprobs"] = bool(request.logprobs)
+        if request.n not in (None, 1):
+            if controls.get("alternatives") not in (None, request.n):
+                raise HTTPException(400, "n and alternatives mean the same, and they differ. Keep one.")
+            controls["alternatives"] = request.n
+        limits = [request.max_tokens, request.max_completion_tokens]
+        messages = request.messages
+        request.messages = []
+    else:
+        asks_for_more["text.format"] = request.text is not None and request.text.format not in (None, Typed("text"))
+        asks_for_more["top_logprobs"] = bool(request.top_logprobs)
+        asks_for_more["alternatives"] = controls.get("alternatives") not in (None, 1)  # a response has no choices
+        limits = [request.max_output_tokens]
+        messages = request.input if isinstance(request.input, list) else []
+        request.input = []
+    for name, is_asked in asks_for_more.items():
+        if is_asked:
+            raise HTTPException(400, f"This server replies only with a caption as plain text. Leave out {name}.")
+    max_tokens = min((limit for limit in limits if limit and limit > 0), default=None)  # some tools send -1 for none
+    return Question(request, _last_photos(messages, max_photos), controls, max_tokens)

@@ -55,20 +55,20 @@ class Metrics:
 class MonitoringMiddleware:
     """Counts and times each request, and writes a line of JSON for it to `request_log`, if there is one.
 
-    A path that is not one of `routes` is recorded as `other`. Nothing else that a client wrote is recorded, since even
+    A path that is not one of `paths` is recorded as `other`. Nothing else that a client wrote is recorded, since even
     a query can hold a caption's words.
     """
 
     def __init__(
-        self, app: ASGIApp, metrics: Metrics, routes: Collection[str], request_log: logging.Handler | None
+        self, app: ASGIApp, metrics: Metrics, paths: Collection[str], request_log: logging.Handler | None
     ) -> None:
         self._app = app
         self._metrics = metrics
-        self._routes = routes
+        self._paths = paths
         self._request_log = request_log
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
-        route = scope["path"] if scope["path"] in self._routes else "other"
+        route = scope["path"] if scope["path"] in self._paths else "other"
         self._metrics.requests.labels(route, status).inc()
         self._metrics.request_seconds.labels(route).observe(seconds)
         if self._request_log is None:
@@ -93,8 +93,4 @@ class MonitoringMiddleware:
                 self._record(scope, message["status"], time.perf_counter() - started)
             await send(message)
 
-        try:
-            await self._app(scope, receive, record_and_send)
-        except Exception:
-            self._record(scope, 500, time.perf_counter() - started)
-            raise
+        await self._app(scope, receive, record_and_send)

@@ -7,9 +7,8 @@ import msgspec
 from capkit import __version__
 from capkit.decoding.options import DecodingOptions
 from capkit.serve.answers import Captioned, Error, Failed, Health, ListedModel
-from capkit.serve.chat import ChatRequest
 from capkit.serve.controls import CONTROL_NAMES
-from capkit.serve.responses_api import ResponsesRequest
+from capkit.serve.conversation import ChatRequest, ResponsesRequest
 
 Schema = dict[str, Any]
 

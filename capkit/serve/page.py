@@ -19,7 +19,7 @@ from capkit.media.images import LoadedPhoto, load_photo
 from capkit.text.detokenizer import restore_case, with_capital, with_full_stop
 
 # The page's files, by path: each one's name and media type.
-_FILES = {
+FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
     "/page.js": ("page.js", "text/javascript"),
@@ -42,7 +42,7 @@ def file_routes() -> list[Route]:
     """Return a route for each of the page's files."""
     folder = files("capkit.serve") / "static"
     routes = []
-    for path, (name, media_type) in _FILES.items():
+    for path, (name, media_type) in FILES.items():
         response = Response((folder / name).read_bytes(), headers=_HEADERS, media_type=media_type)
         routes.append(Route(path, response, methods=["GET"]))
     return routes
@@ -76,7 +76,7 @@ class PagePhoto:
 
     def _record(self, caption: Caption, options: DecodingOptions) -> dict[str, Any]:
         """The page adds the photo's name, which the server is not told."""
-        return Row.of_caption("", caption, digest_of_controls(options), fingerprint=self._fingerprint).as_record()
+        return Row.of_caption("", caption, digest_of_controls(options), self._fingerprint).as_record()
 
     def row(self, caption: Caption) -> dict[str, Any]:
         """Return the row, given the caption of what `prepare` returned."""

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 import signal
 import socket
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from logging.handlers import WatchedFileHandler
 from pathlib import Path
 
 import uvicorn
+from starlette.routing import Route
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from capkit.api import LoadedModel, load_model
@@ -20,10 +22,10 @@ from capkit.errors import CapkitError
 from capkit.runtime.interface import bucket
 from capkit.runtime.options import LoadOptions
 from capkit.serve import uploads
-from capkit.serve.access import KEY_VARIABLE, checked_key, is_loopback
-from capkit.serve.app import create_app
+from capkit.serve.access import KEY_VARIABLE, AccessMiddleware, is_loopback
+from capkit.serve.app import OPEN_PATHS, create_app
 from capkit.serve.batching import Batcher
-from capkit.serve.monitoring import Metrics
+from capkit.serve.monitoring import Metrics, MonitoringMiddleware
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,12 @@ class ServerOptions:
     max_queue: int | None = None  # photos
     request_log: Path | None = None
     decoding: DecodingOptions = field(default_factory=DecodingOptions)  # for a request that sets no control
+
+    def __post_init__(self) -> None:
+        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key.strip()):  # it must fit in a header
+            raise CapkitError("The API key must be ASCII letters, digits or punctuation, with no spaces.")
+        if not 0 < self.max_upload_mb < float("inf"):
+            raise CapkitError(f"--max-upload-mb must be a number above 0, not {self.max_upload_mb:g}.")
 
 
 class _Connection(H11Protocol):
@@ -135,17 +143,14 @@ class Server:
         metrics = Metrics()
         max_queue = options.max_queue or max(_MIN_QUEUE, _QUEUED_BATCHES * model.max_batch)
         self._batcher = Batcher(model, max_queue, metrics)
-        app = create_app(
-            self._batcher,
-            metrics,
-            options.decoding,
-            max_upload_bytes=round(options.max_upload_mb * uploads.MEGABYTE),
-            host=options.host,
-            api_key=checked_key(options.api_key),
-            request_log=self._request_log,
-        )
+        app = create_app(self._batcher, metrics, options.decoding, needs_key=options.api_key is not None)
+        paths = {route.path for route in app.routes if isinstance(route, Route)}
+        guarded = AccessMiddleware(app, options.host, options.api_key, OPEN_PATHS)
+        monitored = MonitoringMiddleware(guarded, metrics, paths, self._request_log)
+        limited = uploads.UploadMiddleware(monitored, round(options.max_upload_mb * uploads.MEGABYTE))
+        metrics.upload_bytes.set_function(lambda: limited.held_bytes)
         config = uvicorn.Config(
-            app,
+            limited,
             http=_Connection,
             ws="none",
             lifespan="off",
@@ -174,9 +179,6 @@ class Server:
 
 def serve(model: Path | None, load: LoadOptions, options: ServerOptions) -> None:
     """Serve a model until SIGTERM or Ctrl-C."""
-    checked_key(options.api_key)
-    if not 0 < options.max_upload_mb < float("inf"):
-        raise CapkitError(f"--max-upload-mb must be a number above 0, not {options.max_upload_mb:g}.")
     # A log that cannot be written, or a port in use, is reported before the model loads.
     if options.request_log:
         _open_request_log(options.request_log).close()

@@ -9,7 +9,7 @@ import tracemalloc
 import openai
 import pytest
 
-from capkit.serve.conversation import REPLY_WITHOUT_IMAGE
+from capkit.serve.replies import REPLY_WITHOUT_IMAGE
 from tests.serve.support import caption_of, data_url
 
 
@@ -49,7 +49,7 @@ def test_a_stream_holds_the_same_caption(ask):
     choices = [chunk.choices[0] for chunk in chunks]
     assert choices[0].delta.role == "assistant"
     assert "".join(choice.delta.content or "" for choice in choices) == caption_of("red")
-    assert [choice.finish_reason for choice in choices] == [None] * 6 + ["stop"]
+    assert [choice.finish_reason for choice in choices] == [None, "stop"]
     assert last.usage.total_tokens == 5
     assert len({chunk.id for chunk in (*chunks, last)}) == 1
 
@@ -194,7 +194,7 @@ def test_a_wrong_key_is_an_authentication_error(client):
 
 @pytest.mark.parametrize("body", [b"", b"[]", b"{}", b'{"\xff": 1}', b'{"a":' + b"[" * 100_000], ids=range(5))
 def test_a_body_that_is_no_request_gets_400(server, body):
-    server.post(body, "/v1/chat/completions").refused(400, "not a chat completion request")
+    server.post(body, "/v1/chat/completions").refused(400, "not a request of this API")
 
 
 def test_a_stream_is_made_of_server_sent_events(server, photos):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from capkit.serve.conversation import REPLY_WITHOUT_IMAGE
+from capkit.serve.replies import REPLY_WITHOUT_IMAGE
 from tests.serve.support import caption_of, data_url
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:pydantic")]

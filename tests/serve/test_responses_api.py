@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from capkit.serve.conversation import REPLY_WITHOUT_IMAGE
+from capkit.serve.replies import REPLY_WITHOUT_IMAGE
 from tests.serve.support import caption_of, data_url
 
 

@@ -84,15 +84,17 @@ def test_uploads_that_keep_pace_are_not_pushed_out_of_a_full_memory(start, photo
         server.post(photos["red"]).refused(429, "memory")
 
 
-def test_a_slow_upload_gives_up_its_memory_to_another(start, photos, monkeypatch):
-    monkeypatch.setattr(uploads, "SLOW_SECONDS", 0)
+def test_a_slow_upload_is_ended_once_memory_is_short(start, photos, monkeypatch):
+    monkeypatch.setattr(uploads, "SLOW_SECONDS", PATIENCE)
     monkeypatch.setattr(uploads, "STALL_SECONDS", 2 * PATIENCE)
     server = start(max_upload_mb=0.01)
     with ExitStack() as connections:
         stalled = fill_the_memory(server, connections)
-        assert server.post(photos["red"]).json()["caption"] == caption_of("red")
+        monkeypatch.setattr(uploads, "SLOW_SECONDS", 0)
         [ended], _, _ = select.select(stalled, [], [], PATIENCE)
+        monkeypatch.setattr(uploads, "SLOW_SECONDS", PATIENCE)
         answer_on(ended).refused(408, "stalled")
+        assert server.post(photos["red"]).json()["caption"] == caption_of("red")
         assert server.metric("capkit_upload_bytes") == (len(stalled) - 1) * 9_999
 
 
