@@ -6,8 +6,10 @@ no more than any other folder. The client's own cache will not do: its files are
 
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 from capkit.config import CONFIG_FILE, HUB_PREFIX, MANIFEST_FILE, WEIGHTS_FILE, ModelConfig
@@ -40,47 +42,29 @@ def _cached_commit(repository: str, revision: str) -> str | None:
     return commit if commit and _folder(repository, commit).is_dir() else None
 
 
-def _cause(error: Exception) -> str:
-    """Say why a request failed, and what may help."""
-    from huggingface_hub import errors
-
-    if isinstance(error, errors.RevisionNotFoundError):
-        return "it has no such branch, tag or commit."
-    if isinstance(error, errors.RepositoryNotFoundError):
-        return "there is no such model, or it is private or gated. If you have access, run `hf auth login`."
-    if isinstance(error, errors.RemoteEntryNotFoundError):
-        return "that file was not uploaded."
-    if any(isinstance(one, errors.OfflineModeIsEnabled) for one in (error, error.__cause__)):
-        return "HF_HUB_OFFLINE is set."
-    first_line = str(error.__cause__ or error).strip().partition("\n")[0]
-    return f"{first_line or type(error).__name__}."
-
-
-def _look_up(repository: str, revision: str) -> tuple[str, set[str]]:
-    """Ask the Hub for a revision's commit and the names of its files."""
-    import huggingface_hub
+@contextmanager
+def _client(wanted: str) -> Iterator[Any]:
+    """Give the Hub's client, and say why a request for `wanted` failed."""
+    from huggingface_hub import HfApi, errors
 
     try:
-        info = huggingface_hub.HfApi().model_info(repository, revision=revision, timeout=_TIMEOUT_SECONDS)
-        if not info.sha or not _COMMIT.fullmatch(info.sha):
-            raise ValueError("its answer names no commit")
+        yield HfApi()
     except Exception as error:  # the client lets its HTTP library's errors through
-        raise CapkitError(f"Cannot get {repository}@{revision} from the Hugging Face Hub: {_cause(error)}") from error
-    return info.sha, {file.rfilename for file in info.siblings or ()}
+        cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
+        if isinstance(error, errors.RepositoryNotFoundError):
+            cause = "there is no such model, or it is private or gated. If you have access, run `hf auth login`"
+        elif isinstance(error, errors.RevisionNotFoundError | errors.RemoteEntryNotFoundError):
+            cause = "it has not been uploaded"
+        raise CapkitError(f"Cannot get {wanted} from the Hugging Face Hub: {cause.rstrip('.')}.") from error
 
 
 def _download(repository: str, commit: str, name: str) -> Path:
     """Return one file of a commit, which is downloaded unless the cache has it."""
     folder = _folder(repository, commit)
-    if (folder / name).is_file():
-        return folder / name
-    import huggingface_hub
-
-    log.info("Downloading %s of %s from the Hugging Face Hub.", name, repository)
-    try:
-        huggingface_hub.hf_hub_download(repository, name, revision=commit, local_dir=folder)
-    except Exception as error:
-        raise CapkitError(f"Cannot get {name} of {repository} from the Hugging Face Hub: {_cause(error)}") from error
+    if not (folder / name).is_file():
+        log.info("Downloading %s of %s from the Hugging Face Hub.", name, repository)
+        with _client(f"{name} of {repository}") as client:
+            client.hf_hub_download(repository, name, revision=commit, local_dir=folder)
     return folder / name
 
 
@@ -118,14 +102,18 @@ def download_model(name: str) -> Path:
         return _folder(repository, revision)
 
     try:
-        commit, files = _look_up(repository, revision)
+        with _client(f"{repository}@{revision}") as client:
+            info = client.model_info(repository, revision=revision, timeout=_TIMEOUT_SECONDS)
+            commit = info.sha
+            if not _COMMIT.fullmatch(commit or ""):  # it becomes part of a path
+                raise ValueError("its answer names no commit")
     except CapkitError as error:
         if cached_commit is None:
             raise
         log.warning("%s Using the copy that was downloaded before, of commit %s.", error, cached_commit)
         return _folder(repository, cached_commit)
 
-    _download_main_files(repository, commit, files)
+    _download_main_files(repository, commit, {file.rfilename for file in info.siblings or ()})
     if commit != cached_commit:
         for known_as in {commit, revision}:
             with atomic(_commit_file(repository, known_as)) as temporary:

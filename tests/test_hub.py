@@ -105,7 +105,7 @@ def test_each_failure_names_its_cause(cli, hub, sample_export):
     hub.commit("me/other", {"config.json": b'{"model_type": "bert"}', "model.safetensors": b"large"})
     hub.commit("me/empty", {"README.md": b""})
     caption(cli, "--model=hf:me/absent").refused("me/absent", "private")
-    caption(cli, "--model=hf:me/other@v9").refused("v9", "no such branch")
+    caption(cli, "--model=hf:me/other@v9").refused("v9", "not been uploaded")
     caption(cli, "--model=hf:me/empty").refused("not a capkit model")
     caption(cli, "--model=hf:me/other").refused("me/other", "not written by capkit")
     assert hub.downloads == ["config.json"]
@@ -113,7 +113,7 @@ def test_each_failure_names_its_cause(cli, hub, sample_export):
     files = files_of(sample_export)
     hub.commit("me/part", {"manifest.json": files["manifest.json"]})
     hub.commit("me/changed", files | {"fp32/step.weights": files["fp32/step.weights"][::-1]})
-    caption(cli, "--model=hf:me/part").refused("not uploaded")
+    caption(cli, "--model=hf:me/part").refused("not been uploaded")
     caption(cli, "--model=hf:me/changed", "--precision=fp32").refused("step.weights", "manifest.json")
     hub.is_up = False
     caption(cli, "--model=hf:me/new").refused("Cannot get me/new")

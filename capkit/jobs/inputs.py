@@ -69,22 +69,28 @@ class Input:
 
 
 @dataclass
-class StreamInput(Input):
-    """A photo on standard input or in a pipe, which can be read only once."""
+class BytesInput(Input):
+    """A photo that has been read already, such as an archive's sample, which is named after the archive and itself."""
 
-    @cached_property
-    def _content(self) -> bytes | PhotoError:
-        try:
-            return sys.stdin.buffer.read() if self.name == STANDARD_INPUT else Path(self.name).read_bytes()
-        except OSError as error:
-            return PhotoError(f"Cannot read {self.name}: {error.strerror}.")
+    content: bytes | PhotoError = field(repr=False)
 
     @cached_property
     def fingerprint(self) -> int | None:
-        return fingerprint(self._content) if isinstance(self._content, bytes) else None
+        return fingerprint(self.content) if isinstance(self.content, bytes) else None
+
+
+class StreamInput(Input):
+    """A photo on standard input or in a pipe, which can be read only once."""
+
+    fingerprint = None  # its picture's source has one
 
     def pictures(self, side: int) -> Iterator[Picture]:
-        yield Picture(self, self._content)
+        try:
+            content = sys.stdin.buffer.read() if self.name == STANDARD_INPUT else Path(self.name).read_bytes()
+        except OSError as error:
+            yield Picture(self, PhotoError(f"Cannot read {self.name}: {error.strerror}."))
+        else:
+            yield Picture(BytesInput(self.name, content), content)
 
 
 @dataclass
@@ -124,29 +130,13 @@ class FailedInput(Input):
 
 
 @dataclass
-class SampleInput(Input):
-    """A sample that has been read from an archive. Its name is the archive's, followed by its own."""
-
-    content: bytes | PhotoError = field(repr=False)
-
-    @cached_property
-    def fingerprint(self) -> int | None:
-        return fingerprint(self.content) if isinstance(self.content, bytes) else None
-
-    def pictures(self, side: int) -> Iterator[Picture]:
-        yield Picture(self, self.content)
-
-
-@dataclass
 class ArchiveInput(Input):
-    """A tar or Parquet file of photos, or a span of it. Each of its pictures has a `SampleInput` as its source."""
+    """A tar or Parquet file of photos, or a span of it. Each of its pictures has a `BytesInput` as its source."""
 
     span: Span = WHOLE
     columns: Sequence[str] = ()  # those that hold the pictures, if the user chose them
 
-    @cached_property
-    def fingerprint(self) -> int | None:
-        return None  # each sample has its own
+    fingerprint = None  # each sample has its own
 
     def pictures(self, side: int) -> Iterator[Picture]:
         path = Path(self.name)
@@ -154,7 +144,7 @@ class ArchiveInput(Input):
             for sample in format_of(path).samples(path, self.span, self.columns):
                 name = f"{self.name}/{sample.name}" if sample.name else self.name
                 content = NamedBytes(sample.content, name) if isinstance(sample.content, bytes) else sample.content
-                yield Picture(SampleInput(name, content, key=sample.key), content)
+                yield Picture(BytesInput(name, content, key=sample.key), content)
         except PhotoError as error:
             is_told_by_another_span = isinstance(error, NotOpenedError) and self.span.end != 1
             if not is_told_by_another_span:

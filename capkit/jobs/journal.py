@@ -36,8 +36,8 @@ def _parse(line: bytes) -> tuple[str, list[Row]]:
     try:
         record = json.loads(line)
         if "part" in record:
-            return record["part"], [Row.of_record(values) for values in record["rows"]]
-        row = Row.of_record(record)
+            return record["part"], [Row(**values) for values in record["rows"]]
+        row = Row(**record)
     except (ValueError, TypeError, KeyError, RecursionError):
         return "", []
     return _picture_key(row.image, row.start, row.fingerprint), [row]

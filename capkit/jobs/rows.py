@@ -4,7 +4,7 @@ import itertools
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, fields, make_dataclass, replace
+from dataclasses import asdict, dataclass, field, fields, make_dataclass
 from typing import Any, NamedTuple
 
 from capkit.api import Caption, DecodingOptions, LoadedModel
@@ -13,22 +13,6 @@ from capkit.jobs.inputs import Input, Picture
 from capkit.media.images import PhotoLike
 from capkit.utils.cache import key_of
 
-# In the order of the columns. Programs count on that order, so a new key goes last.
-KEYS = (
-    "image",
-    "caption",
-    "log_prob",
-    "start",
-    "end",
-    "confidence",
-    "error",
-    "review",
-    "checksum",
-    "key",
-    "alternatives",
-    "kind",
-    "keywords",
-)
 KEYWORD_SEPARATOR = "; "  # in a CSV cell
 
 _CHECKSUM = re.compile(r"c([0-9a-f]+)-([0-9a-f]{8})(?:-([0-9a-f]{8}))?(?:-k([0-9a-f]{8}))?")
@@ -100,7 +84,10 @@ def _values_of(caption: Caption) -> dict[str, Any]:
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """The caption of a photo or of a video's frame, or else the error that it gave."""
+    """The caption of a photo or of a video's frame, or else the error that it gave.
+
+    The fields are in the order of the columns. Programs count on that order, so a new one goes after `keywords`.
+    """
 
     image: str
     caption: str | None = None
@@ -110,28 +97,25 @@ class Row:
     confidence: float | None = None  # from 0 to 1
     error: str | None = None
     review: bool | None = None  # whether a person should look at it. None without --min-confidence
-    fingerprint: int | None = None  # of the photo's content
+    checksum: str | None = None  # a `Checksum`
     key: str | None = None  # of a sample in an archive
     alternatives: list[dict[str, Any]] | None = None  # other captions, each with `caption`, `log_prob` and `confidence`
-    controls: str = ""  # as in `Checksum`
     kind: str | None = None  # "photo", "chart" and so on, if the model tells them apart
     keywords: list[str] | None = None  # the names that the photo shows
     photo: PhotoLike | None = field(default=None, repr=False, compare=False)  # for writers that show it
 
     @classmethod
-    def of_caption(cls, image: str, caption: Caption, controls: str = "", **more: Any) -> "Row":
+    def of_caption(cls, image: str, caption: Caption, controls: str, fingerprint: int | None, **more: Any) -> "Row":
         """Return a caption's row. `controls` comes from `digest_of_controls`, and `more` are other fields."""
-        keywords = list(caption.keywords)
-        return cls(image, **_values_of(caption), kind=caption.kind, keywords=keywords, controls=controls, **more)
+        if fingerprint is not None:
+            keywords = KEYWORD_SEPARATOR.join(caption.keywords)
+            more["checksum"] = str(Checksum(fingerprint, crc_of(caption.text), controls, crc_of(keywords)))
+        return cls(image, **_values_of(caption), kind=caption.kind, keywords=list(caption.keywords), **more)
 
-    @classmethod
-    def of_record(cls, record: dict[str, Any]) -> "Row":
-        """Undo `as_record`."""
-        values = dict(record)
-        checksum = Checksum.parse(values.pop("checksum", ""))
-        if checksum is None:
-            return cls(**values)
-        return cls(**values, fingerprint=checksum.fingerprint, controls=checksum.controls)
+    @property
+    def fingerprint(self) -> int | None:
+        checksum = Checksum.parse(self.checksum)
+        return checksum.fingerprint if checksum else None
 
     @property
     def other_captions(self) -> list[str]:
@@ -139,12 +123,10 @@ class Row:
 
     def as_record(self) -> dict[str, Any]:
         """Return the values that the row has, under their keys in JSON lines and CSV."""
-        record = {key: getattr(self, key, None) for key in KEYS}
-        if self.fingerprint is not None:
-            keywords = KEYWORD_SEPARATOR.join(self.keywords or ())
-            checksum = Checksum(self.fingerprint, crc_of(self.caption or ""), self.controls, crc_of(keywords))
-            record["checksum"] = str(checksum)
-        return {key: value for key, value in record.items() if value is not None}
+        return {key: value for key in KEYS if (value := getattr(self, key)) is not None}
+
+
+KEYS = tuple(column.name for column in fields(Row) if column.name != "photo")
 
 
 @dataclass(frozen=True)
@@ -215,16 +197,12 @@ class RowMaker:
 
     def _row_of(self, picture: Picture, outcome: Caption | PhotoError) -> Row:
         source = picture.source
-        origin: dict[str, Any] = {
-            "start": picture.start,
-            "end": picture.end,
-            "fingerprint": self._fingerprint(source),
-            "key": source.key,
-        }
+        fingerprint = self._fingerprint(source)
+        more: dict[str, Any] = {"start": picture.start, "end": picture.end, "key": source.key}
         if isinstance(outcome, PhotoError):
             is_named = source.name in str(outcome) or isinstance(picture.content, PhotoError)
-            return Row(source.name, error=str(outcome) if is_named else f"{source.name}: {outcome}", **origin)
-        row = Row.of_caption(source.name, outcome, self._controls, photo=picture.content, **origin)
+            more["checksum"] = None if fingerprint is None else str(Checksum(fingerprint))
+            return Row(source.name, error=str(outcome) if is_named else f"{source.name}: {outcome}", **more)
         if self._decoding.alternatives:
-            return replace(row, alternatives=[_values_of(other) for other in outcome.alternatives])
-        return row
+            more["alternatives"] = [_values_of(other) for other in outcome.alternatives]
+        return Row.of_caption(source.name, outcome, self._controls, fingerprint, photo=picture.content, **more)

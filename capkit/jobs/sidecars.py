@@ -9,7 +9,7 @@ from pathlib import Path
 from capkit.data.sidecars import SidecarRecords
 from capkit.errors import PhotoError, some_of
 from capkit.jobs.inputs import FailedInput, Input
-from capkit.jobs.rows import Row
+from capkit.jobs.rows import Checksum, Row
 from capkit.media.folders import is_photo
 from capkit.utils.display import printable
 
@@ -68,7 +68,7 @@ class Sidecars(ABC):
             except (OSError, PhotoError) as error:
                 cause = error.strerror if isinstance(error, OSError) else error
                 message = f"Cannot write {self._path_for(photo)}: {cause}."
-                row = Row(row.image, error=message, fingerprint=row.fingerprint)
+                row = Row(row.image, error=message, checksum=str(Checksum(row.fingerprint or 0)))
             yield row
 
 

@@ -1,12 +1,12 @@
 """The model that a run starts with: fresh weights and their fixed tables, an earlier model's weights, or its own."""
 
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import torch
 from msgspec.structs import replace
-from torch import Tensor
 
 from capkit.config import MODEL_FORMAT, TUNED, WEIGHTS_FILE, ExtractorSpec, LabelVectors, ModelConfig, read_config
 from capkit.data.numberbatch import read_label_vectors
@@ -51,15 +51,6 @@ def _build(job: Job, config: ModelConfig) -> Captioner:
 
 def _located_extractor(job: Job, header: StoreHeader) -> ExtractorSpec | None:
     return header.extractor.located(job.options.load.weights) if header.extractor else None
-
-
-def _with_cased_words(config: ModelConfig, job: Job) -> ModelConfig:
-    """Add the words that the run's training captions write with capitals to those that the model knows."""
-    if job.recipe.text == "verbatim":  # such a model writes its own capitals
-        return config
-    captions = (caption for photo in job.train_photos for caption in photo.captions)
-    spellings = config.spellings | find_cased_words(captions, set(config.vocabulary))
-    return replace(config, cased_words=tuple(sorted(spellings.values())))
 
 
 def _label_vectors(choice: str, classes: Sequence[str], device: str) -> tuple[LabelVectors, np.ndarray]:
@@ -109,7 +100,7 @@ def _fresh_model(job: Job, header: StoreHeader, vocabulary: Vocabulary, device: 
     bank = make_bank(job.dataset, job.options.text_bank, recipe.bank_size) if has_crops else ()
 
     config = ModelConfig(MODEL_FORMAT, recipe.model, sources, extractor, vocabulary.tokens, labels, bank)
-    model = _build(job, _with_cased_words(config, job))
+    model = _build(job, config)
     if recipe.open_gates:
         model.open_gates()
     if vectors is not None:
@@ -120,17 +111,6 @@ def _fresh_model(job: Job, header: StoreHeader, vocabulary: Vocabulary, device: 
     if recipe.pretrained_words:
         _start_words_from(model, text_tower(extractor), device)
     return model
-
-
-def _with_new_words(trained: Tensor, fresh: Tensor) -> Tensor:
-    """Lengthen a table [words, width] to the size of a fresh one. New words begin near the mean of the old ones."""
-    added = trained.mean(0) + 0.1 * fresh[len(trained) :]
-    return torch.cat([trained, added])
-
-
-def _with_other_length(trained: Tensor, fresh: Tensor) -> Tensor:
-    """Cut learned positions [max_length, width] to the size of fresh ones, or lengthen them with those."""
-    return torch.cat([trained, fresh[len(trained) :]])[: len(fresh)]
 
 
 def _continued_model(job: Job, header: StoreHeader, vocabulary: Vocabulary) -> Captioner:
@@ -146,7 +126,7 @@ def _continued_model(job: Job, header: StoreHeader, vocabulary: Vocabulary) -> C
         vocabulary=vocabulary.tokens,
         scope=None,
     )
-    model = _build(job, _with_cased_words(config, job))
+    model = _build(job, config)
 
     fresh = model.state_dict()
     weights = fresh | base.state_dict()
@@ -154,10 +134,12 @@ def _continued_model(job: Job, header: StoreHeader, vocabulary: Vocabulary) -> C
         stored = read_tensors(job.start / WEIGHTS_FILE)
         weights |= {name: tensor for name, tensor in stored.items() if name.startswith(TUNED)}
     for name in ("embedding.weight", "output.weight"):
-        if name in fresh:
-            weights[name] = _with_new_words(weights[name], fresh[name])
-    if "positions" in fresh:
-        weights["positions"] = _with_other_length(weights["positions"], fresh["positions"])
+        if name in fresh:  # new words begin near the mean of the old ones
+            added = weights[name].mean(0) + 0.1 * fresh[name][len(weights[name]) :]
+            weights[name] = torch.cat([weights[name], added])
+    if "positions" in fresh:  # learned ones are cut, or lengthened with fresh ones
+        kept = weights["positions"][: len(fresh["positions"])]
+        weights["positions"] = torch.cat([kept, fresh["positions"][len(kept) :]])
     model.load_state_dict(weights)
     return model
 
@@ -174,6 +156,10 @@ def _completed_config(job: Job, config: ModelConfig, train_set: PhotoSet, captio
     """Add to a new model's config what the training set decides. With a scope, grammar is that of ordinary captions."""
     recipe = job.recipe
     config = with_kinds(config, train_set) if recipe.kinds else replace(config, kinds=None)
+    if recipe.text == "scorer":  # a verbatim model writes its own capitals
+        texts = chain.from_iterable(train_set.references)
+        spellings = config.spellings | find_cased_words(texts, set(config.vocabulary))
+        config = replace(config, cased_words=tuple(sorted(spellings.values())))
     verbatim = config.verbatim or recipe.text == "verbatim"
     plain_grammar = config.plain_grammar if config.scope else not verbatim and has_plain_grammar(train_set.references)
     # Tuning the extractor changes the pooled token, and verbatim captions without a scope leave the slots unpractised.

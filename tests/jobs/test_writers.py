@@ -19,8 +19,8 @@ from capkit.jobs.writers.coco import coco_ids
 from capkit.jobs.writers.tables import from_cell
 from tests.media.support import square
 
-CAPTIONED = Row("a.jpg", "a dog", -1.5, confidence=0.6, fingerprint=7)
-FAILED = Row("b.jpg", error="Cannot read b.jpg: it is damaged.", fingerprint=8)
+CAPTIONED = Row("a.jpg", "a dog", -1.5, confidence=0.6, checksum="c7-bc2fe6b1")
+FAILED = Row("b.jpg", error="Cannot read b.jpg: it is damaged.", checksum="c8-00000000")
 
 
 def written(format_name, *rows, file=None, **layout):
