@@ -1,19 +1,23 @@
-"""Check the environment that runs this: it is small, has no torch, and captions and serves the cat from an export.
+"""Check the environment that runs this: it is small, has no torch, and captions with the bundled model and an export.
 
 python check_small_install.py EXPORT CAT_PHOTO
 """
 
 import importlib.util
 import json
+import os
 import re
+import resource
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from urllib.error import URLError
 from urllib.request import ProxyHandler, Request, build_opener
 
-MAX_MEGABYTES = 400
+MAX_MEGABYTES = 450
+MAX_FIRST_RUN_KILOBYTES = 1_200_000  # of memory
 CAPKIT = Path(sys.executable).with_name("capkit")
 fetch = build_opener(ProxyHandler({})).open
 
@@ -44,10 +48,22 @@ def served_caption(export: str, photo: Path) -> str:
             server.terminate()
 
 
+def first_caption(photo: str) -> str:
+    """Caption with the bundled model and an empty cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        caption = subprocess.check_output(
+            [CAPKIT, "caption", photo], text=True, env=os.environ | {"CAPKIT_CACHE": cache}
+        )
+    kilobytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    assert kilobytes < MAX_FIRST_RUN_KILOBYTES, kilobytes
+    return caption.strip()
+
+
 def main(export: str, photo: str) -> None:
     megabytes = sum(file.lstat().st_size for file in Path(sys.prefix).rglob("*")) / 1e6
     assert megabytes < MAX_MEGABYTES, megabytes
     assert importlib.util.find_spec("torch") is None
+    assert "cat" in first_caption(photo).split()
     caption = subprocess.check_output([CAPKIT, "caption", photo, "--model", export], text=True).strip()
     assert "cat" in caption.split(), caption
     assert served_caption(export, Path(photo)) == caption

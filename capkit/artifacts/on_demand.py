@@ -69,7 +69,7 @@ def cached_export(pipeline: Pipeline, precision: Precision, for_engines: bool = 
 
     with cache_entry(GRAPHS_FOLDER, entry_name(pipeline, precision, for_engines), is_ready) as (folder, ready):
         if not ready:
-            log.info("Preparing ONNX graphs in %s. This happens once.", folder.parent)
+            log.info("Preparing the graphs of %s in %s. This happens once.", pipeline.name, folder.parent)
             _remove_stale_entries(folder.parent)
             with new_cache_entry(folder) as temporary:
                 export = _export(pipeline, precision, for_engines, temporary)
