@@ -33,9 +33,10 @@ class TensorSpec(Settings, frozen=True):
     name: str
     dtype: ElementType
     shape: tuple[Count, ...]  # after the batch axis
+    rows: Count = 1  # how many of the batch axis each photo has
 
     def __post_init__(self) -> None:
-        if math.prod(self.shape) > _MAX_ELEMENTS_PER_PHOTO:
+        if self.rows * math.prod(self.shape) > _MAX_ELEMENTS_PER_PHOTO:
             raise ValueError(f"{self.name} has the absurd shape {list(self.shape)}")
 
 
@@ -189,16 +190,16 @@ class Manifest(Settings, frozen=True):
 
     def _require_consistent_tensors(self, graphs: GraphSet) -> None:
         """Raise unless a tensor has one type and shape throughout. Buffers are sized from these, and written raw."""
-        layouts: dict[str, tuple[str, tuple[int, ...]]] = {}
+        layouts: dict[str, tuple[str, int, tuple[int, ...]]] = {}
         if self.model:
-            layouts["logits"] = ("float32", (self.beam, len(self.model.vocabulary)))
-            layouts["tokens"] = ("int64", (self.beam, self.model.architecture.max_length))
+            layouts["logits"] = ("float32", 1, (self.beam, len(self.model.vocabulary)))
+            layouts["tokens"] = ("int64", 1, (self.beam, self.model.architecture.max_length))
         if self.extractor:
             size = self.extractor.preprocessing.size
-            layouts["pixels"] = ("uint8", (size, size, 3))
+            layouts["pixels"] = ("uint8", 1, (size, size, 3))
         for graph in graphs.stages.values():
             for tensor in graph.inputs + graph.outputs:
-                layout = (tensor.dtype, tensor.shape)
+                layout = (tensor.dtype, tensor.rows, tensor.shape)
                 if layouts.setdefault(tensor.name.removeprefix(NEXT), layout) != layout:
                     raise ValueError(f"{tensor.name} does not fit the rest of the manifest")
 

@@ -11,9 +11,10 @@ from onnx.reference import ReferenceEvaluator
 from capkit.artifacts.manifest import Graph, StoredFile, TensorSpec
 from capkit.artifacts.rotation import rotate_tower
 from capkit.config import Precision
+from capkit.runtime.interface import DECODER_ATTENTION, ENCODER_ATTENTION
 from capkit_export.onnx_graph import passes
+from capkit_export.onnx_graph.cached_attention import fuse_cached_attention, reshape_empty_cache
 from capkit_export.onnx_graph.quantize import quantize_matmuls, quantize_rotated_matmuls
-from capkit_export.onnx_graph.written_slots import attend_to_written_slots
 
 # How the names of weights begin in the stages' modules, and so in the traces that keep them.
 EXTRACTOR_WEIGHTS = "extractor.parts."
@@ -24,7 +25,8 @@ def tensor_specs(values: Iterable[ir.Value]) -> tuple[TensorSpec, ...]:
     fields = []
     for value in values:
         assert value.dtype is not None and value.shape is not None
-        fields.append({"name": value.name, "dtype": value.dtype.numpy().name, "shape": value.shape[1:]})
+        rows = value.meta.get(passes.ROWS_PER_PHOTO, 1)
+        fields.append({"name": value.name, "dtype": value.dtype.numpy().name, "shape": value.shape[1:], "rows": rows})
     return msgspec.convert(fields, tuple[TensorSpec, ...])  # this refuses any free axis but the batch
 
 
@@ -57,20 +59,29 @@ def _fold_kept_weights(model: ir.Model) -> None:
     common.RemoveUnusedNodesPass()(model)
 
 
+def _adapt_to_int8(model: ir.Model) -> None:
+    """Quantise a stage's graph in place. Only a CPU runs int8, so it may take the operators that suit a CPU."""
+    inputs = {value.name for value in model.graph.inputs}
+    if "pixels" in inputs:
+        quantize_rotated_matmuls(model)
+    elif "ancestors" in inputs:
+        fuse_cached_attention(model)
+        passes.output_last_softmax(model, DECODER_ATTENTION)
+    else:
+        reshape_empty_cache(model)
+        passes.output_last_softmax(model, ENCODER_ATTENTION)
+    quantize_matmuls(model, outliers="pixels" in inputs)
+
+
 def _adapt(model: ir.Model, precision: Precision) -> None:
     """Rewrite a traced graph, in place, for the runtimes that take this precision."""
     passes.cast_bytes_first(model)
+    if precision == "int8":
+        _adapt_to_int8(model)
     if precision in ("fp32", "int8"):
         passes.unstack_matmuls(model)
     else:
         passes.compute_in_float32(model, ["LayerNormalization"])
-    if precision == "int8":
-        is_extractor = model.graph.inputs[0].name == "pixels"
-        if is_extractor:
-            quantize_rotated_matmuls(model)
-        else:
-            attend_to_written_slots(model)  # only a CPU runs int8
-        quantize_matmuls(model, outliers=is_extractor)
     if precision == "bf16":  # opset 20 defines these for no bfloat16
         passes.compute_in_float32(model, ["Conv", "MaxPool", "Resize", "Sin", "Cos"])
 

@@ -53,6 +53,17 @@ class Choice(NamedTuple):
     score: Tensor  # of the whole new beam
 
 
+class Bans(NamedTuple):
+    """What is added to the next token's log-probabilities. Beams differ only in whether they may end."""
+
+    words: Tensor  # [batch, 1, vocab_size]
+    end: Tensor | None  # [batch, beam, 1], for the end token alone
+
+    def with_end_penalty(self, log_probs: Tensor, words: Tensor) -> Tensor:
+        """Add `end` to those of log_probs [batch, beam, candidates] whose word is the end token."""
+        return log_probs if self.end is None else log_probs + (words == END).float() * self.end
+
+
 def _ban_table(vocab_size: int) -> Tensor:
     """Return what is added to each word's log-probability, [3, vocab_size]: IMPOSSIBLE where it may not be written."""
     banned = torch.zeros(3, vocab_size, dtype=torch.bool)
@@ -70,7 +81,6 @@ class BeamSelection(nn.Module):
     ended_log_probs: Tensor  # [candidates_per_beam]: an ended beam has one candidate, which costs nothing
     candidate_parents: Tensor  # [beam * candidates_per_beam], the beam that each candidate extends
     word_ids: Tensor  # [vocab_size]
-    is_end: Tensor  # [vocab_size]: 1 for the end token, and 0 for the others
     ending_penalties: Tensor  # [vocab_size]: IMPOSSIBLE for the words that the model never ends on
     beam_indices: Tensor  # [beam]
     positions: Tensor  # [max_length]
@@ -78,7 +88,7 @@ class BeamSelection(nn.Module):
     def __init__(self, vocab_size: int, max_length: int, beam: int, banned_endings: Sequence[int] = ()) -> None:
         super().__init__()
         self.beam = beam
-        self.candidates_per_beam = min(beam, vocab_size)
+        self.candidates_per_beam = min(beam + 1, vocab_size)  # one is spare, in case the end token is ruled out
         ending_penalties = torch.zeros(vocab_size)
         ending_penalties[list(banned_endings)] = IMPOSSIBLE
         constants = {
@@ -87,7 +97,6 @@ class BeamSelection(nn.Module):
             "ended_log_probs": (torch.arange(self.candidates_per_beam) > 0) * IMPOSSIBLE,
             "candidate_parents": torch.arange(beam).repeat_interleave(self.candidates_per_beam),
             "word_ids": torch.arange(vocab_size),
-            "is_end": (torch.arange(vocab_size) == END).float(),
             "ending_penalties": ending_penalties,
             "beam_indices": torch.arange(beam),
             "positions": torch.arange(max_length),
@@ -114,7 +123,7 @@ class BeamSelection(nn.Module):
         """Return the controls of a search that the user does not steer. They ban only the model's own endings."""
         zero = torch.zeros_like(self.positions[0])
         one_photo = Controls(
-            word_penalties=torch.zeros_like(self.is_end),
+            word_penalties=torch.zeros_like(self.ending_penalties),
             ending_penalties=self.ending_penalties,
             prefix=torch.full_like(self.positions, PAD),
             min_length=zero + 1,
@@ -122,15 +131,15 @@ class BeamSelection(nn.Module):
         )
         return Controls(*(field.expand(batch, *field.shape).clone() for field in one_photo))
 
-    def bans_for(self, beams: Beams, controls: Controls[Tensor] | None) -> Tensor:
-        """Return what is added to each word's log-probability at this step, [batch, 1 or beam, vocab_size].
+    def bans_for(self, beams: Beams, controls: Controls[Tensor] | None) -> Bans:
+        """Return what is added to each word's log-probability at this step.
 
         Every rule about which word may come next belongs here, and again in `capkit_kernels.selection.rules`. What is
         left is not renormalised, so a caption that is made to end pays the model's own price for ending there.
         """
         bans = nn.functional.embedding(self.ban_at[beams.position], self.bans)
         if controls is None:
-            return bans[:, None]
+            return Bans(bans[:, None], end=None)
         position = beams.position[:, None]
         max_length = controls.max_length[:, None]
 
@@ -138,17 +147,19 @@ class BeamSelection(nn.Module):
         is_last_word = position + 1 == max_length
         bans = bans + controls.word_penalties + is_last_word.float() * controls.ending_penalties
 
+        # A forced word is free, and all others are banned. Where none is forced, PAD is named, and stays banned.
         forced_word = torch.where(position >= max_length, END, controls.prefix.gather(1, position))  # [batch, 1]
-        only_forced = (self.word_ids != forced_word).float() * IMPOSSIBLE
-        bans = torch.where(forced_word == PAD, bans, only_forced)
+        others_penalty = (forced_word != PAD).float() * IMPOSSIBLE
+        bans = (bans + others_penalty).scatter(1, forced_word, IMPOSSIBLE - others_penalty)
 
         is_too_short = position < controls.min_length[:, None]
         end_penalties = controls.ending_penalties.gather(1, beams.last) + is_too_short.float() * IMPOSSIBLE
-        return bans[:, None] + end_penalties[..., None] * self.is_end
+        return Bans(bans[:, None], end_penalties[..., None])
 
-    def choose(self, logits: Tensor, bans: Tensor, beams: Beams) -> Choice:
+    def choose(self, logits: Tensor, bans: Bans, beams: Beams) -> Choice:
         """Find the likeliest extensions. They are among each beam's own likeliest, so only those are compared."""
-        log_probs, words = (logits.log_softmax(-1) + bans).topk(self.candidates_per_beam)
+        log_probs, words = (logits.log_softmax(-1) + bans.words).topk(self.candidates_per_beam)
+        log_probs = bans.with_end_penalty(log_probs, words)
         ended = beams.finished[..., None]
         log_probs = torch.where(ended, self.ended_log_probs, log_probs)
         words = torch.where(ended, PAD, words)
@@ -186,11 +197,12 @@ class Sampling(BeamSelection):
         beams = super().start(batch)
         return beams._replace(scores=torch.zeros_like(beams.scores))
 
-    def choose(self, logits: Tensor, bans: Tensor, beams: Beams) -> Choice:
+    def choose(self, logits: Tensor, bans: Bans, beams: Beams) -> Choice:
         """Sample by the Gumbel-max trick, since a CUDA graph cannot capture `torch.multinomial`."""
         log_probs = logits.log_softmax(-1)
         gumbel_noise = -torch.empty_like(log_probs).exponential_().clamp_(min=1e-30).log()
-        word = torch.where(beams.finished, PAD, (log_probs + bans + gumbel_noise).argmax(-1))
+        allowed_log_probs = bans.with_end_penalty(log_probs + bans.words, self.word_ids)
+        word = torch.where(beams.finished, PAD, (allowed_log_probs + gumbel_noise).argmax(-1))
         log_prob = torch.where(beams.finished, 0.0, log_probs.gather(-1, word[..., None])[..., 0])
         return Choice(self.beam_indices.expand_as(word), word, log_prob, beams.scores + log_prob)
 
@@ -230,7 +242,7 @@ class BeamStep(nn.Module):
     def decode(self, memory: Memory, state: State) -> Tensor:
         """Return the next token's logits [batch, beam, vocab_size], and write this position of the cache in place.
 
-        A photo's beams attend to all its slots in one product, each masked down to its own ancestors.
+        A photo's beams attend to all its slots in one matmul, each masked down to its own ancestors.
         """
         beams = state.beams
         visible = (beams.ancestors[..., None] == self.select.beam_indices).flatten(2)  # [batch, beam, slots]

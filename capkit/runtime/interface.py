@@ -29,6 +29,9 @@ Beam = Annotated[int, msgspec.Meta(ge=1, le=MAX_BEAM)]
 MEMORY = "memory_"  # starts the names of the step's inputs that stay the same throughout a search
 NEXT = "next_"  # starts the name of a step's output that replaces one of its inputs
 CACHE = "cache_"  # starts the names of the decoder's cached keys and values
+# Outputs that only int8 graphs have: the last layer's attention to the photo's tokens, [batch, heads, queries, tokens].
+ENCODER_ATTENTION = "encoder_attention"
+DECODER_ATTENTION = "decoder_attention"
 # The fields of `capkit.decoding.step.Beams`, for code that must not import torch.
 BEAM_STATE = ("position", "last", "tokens", "word_log_probs", "scores", "finished", "ancestors")
 CONTROL_NAMES = tuple(MEMORY + field for field in Controls._fields)
@@ -74,6 +77,10 @@ class Runtime(ABC):
     @abstractmethod
     def read(self, *names: str) -> list[np.ndarray]:
         """Wait for all work so far, and return copies of these buffers on the host."""
+
+    def has_buffer(self, name: str) -> bool:
+        """Whether a stage that is loaded has this optional output."""
+        return False
 
     def finished(self) -> np.ndarray:
         """Return which beams have ended, as bool [batch, beam].

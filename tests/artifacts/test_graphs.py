@@ -1,6 +1,7 @@
 """What the traced graphs hold, and that they compute what torch does."""
 
 import contextlib
+import json
 import shutil
 import subprocess
 import sys
@@ -27,8 +28,9 @@ def test_graphs_are_valid_onnx_with_a_free_batch_and_no_local_paths(toy_export):
     for path in graphs:
         onnx.checker.check_model(path, full_check=True)
         graph = onnx.load(path, load_external_data=False).graph
-        first_axes = {tensor.type.tensor_type.shape.dim[0].dim_param for tensor in (*graph.input, *graph.output)}
-        assert first_axes == {"batch"}
+        for tensor in (*graph.input, *graph.output):
+            is_by_beam = path.parent.name == "int8" and "cache_" in tensor.name
+            assert tensor.type.tensor_type.shape.dim[0].dim_param == ("beams" if is_by_beam else "batch")
         readers_of_pixels = [node.op_type for node in graph.node if "pixels" in node.input]
         assert readers_of_pixels == (["Cast"] if path.stem == "extractor" else [])
         assert b".py" not in path.read_bytes()
@@ -105,8 +107,12 @@ def test_half_precision_keeps_the_gate_norms_and_scores_in_float32(toy_export):
     assert types["next_scores"] == onnx.TensorProto.FLOAT
 
 
-def test_the_example_captions_from_a_copied_export_without_capkit(toy_export, toy_set, tmp_path):
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_the_example_captions_from_a_copied_export_without_capkit(toy_export, toy_set, tmp_path, precision):
     folder = shutil.copytree(toy_export, tmp_path / "copy")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["graphs"] = {precision: manifest["graphs"][precision]}
+    (folder / "manifest.json").write_text(json.dumps(manifest))
     example = ROOT / "examples/caption_with_onnx_runtime.py"
     program = (
         "import runpy, sys; sys.modules.update(capkit=None, torch=None, onnx=None); sys.argv.pop(0); "

@@ -9,10 +9,11 @@ from capkit_export.onnx_graph.quantize import quantize_matmuls, quantize_weight
 
 def matmul_graph(weight, activation):
     """Return the graph of activation(rows) @ weight."""
-    inputs, outputs = weight.shape
+    *stack, inputs, outputs = weight.shape
+    rows = ", ".join([*map(str, stack), "rows"])
     proto = onnx.parser.parse_model(f"""
         <ir_version: 10, opset_import: ["": 20]>
-        matmul (float[rows, {inputs}] x) => (float[rows, {outputs}] y) {{
+        matmul (float[{rows}, {inputs}] x) => (float[{rows}, {outputs}] y) {{
             hidden = {activation}(x)
             y = MatMul(hidden, weight)
         }}
@@ -90,3 +91,15 @@ def test_a_row_does_not_depend_on_the_others(activation, outliers):
     together = run(model, rows)
     np.testing.assert_allclose(together[:1], run(model, rows[:1]), atol=1e-5)
     assert (together[2] == 0).all()
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_each_matrix_of_a_stack_gives_what_it_would_alone(count):
+    random = np.random.default_rng(0)
+    weights = random.standard_normal((count, 64, 32))
+    rows = random.standard_normal((count, 5, 64)) * 10.0 ** np.arange(count)[:, None, None]
+    models = [matmul_graph(weight, "Identity") for weight in (weights, *weights)]
+    for model in models:
+        quantize_matmuls(model)
+    stacked, *alone = models
+    np.testing.assert_allclose(run(stacked, rows), list(map(run, alone, rows)), rtol=1e-6)

@@ -101,7 +101,7 @@ class Binding(NamedTuple):
 def bytes_per_row(spec: TensorSpec) -> int:
     """Return the size of one photo's part of a buffer."""
     element_size = 2 if spec.dtype == "bfloat16" else np.dtype(spec.dtype).itemsize  # NumPy has no bfloat16
-    return math.prod(spec.shape) * element_size
+    return spec.rows * math.prod(spec.shape) * element_size
 
 
 class GraphRuntime(Runtime):
@@ -158,7 +158,7 @@ class GraphRuntime(Runtime):
         bindings = []
         for spec in specs:
             address = self._address(spec.name) + first_row * bytes_per_row(spec)
-            bindings.append(Binding(spec.name, spec.dtype, (rows, *spec.shape), address))
+            bindings.append(Binding(spec.name, spec.dtype, (rows * spec.rows, *spec.shape), address))
         return bindings
 
     def _launch(self, stage: Stage) -> None:
@@ -195,13 +195,16 @@ class GraphRuntime(Runtime):
 
     def _empty_like(self, name: str) -> np.ndarray:
         spec = self._specs[name]
-        return np.empty((self.batch, *spec.shape), spec.dtype)
+        return np.empty((self.batch * spec.rows, *spec.shape), spec.dtype)
 
     def read(self, *names: str) -> list[np.ndarray]:
         addresses = [self._address(name) for name in names]
         copies = {address: self._empty_like(name) for address, name in zip(addresses, names, strict=True)}
         self.memory.download(copies)
         return [copies[address] for address in addresses]
+
+    def has_buffer(self, name: str) -> bool:
+        return name in self._specs
 
     def finished(self) -> np.ndarray:
         flags = self._empty_like("finished")

@@ -122,8 +122,9 @@ class OnnxRuntime(GraphRuntime):
         for name, dtype, shape, address in outputs:
             io_binding.bind_output(name, self.memory.kind, self.memory.index, _ELEMENT_TYPES[dtype], shape, address)
 
-        options = self.api.RunOptions()
+        options = None  # with options that name no CUDA graph, ONNX Runtime throws and catches an error in each run
         if self.memory.kind == "cuda":
+            options = self.api.RunOptions()
             # A CUDA graph holds shapes and addresses, so each set of them gets its own.
             options.add_run_config_entry("gpu_graph_id", str(next(self._graph_ids)))
             options.add_run_config_entry("disable_synchronize_execution_providers", "1")

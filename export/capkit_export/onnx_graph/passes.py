@@ -8,6 +8,9 @@ import numpy as np
 import onnx_ir as ir
 import onnx_ir.passes.common as common
 
+# A key of an input's or output's `meta`: how many rows of its first axis each photo has, if that is not one.
+ROWS_PER_PHOTO = "rows_per_photo"
+
 _HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
@@ -131,6 +134,15 @@ def unstack_matmuls(model: ir.Model) -> None:
         parts = build.node("Split", node.inputs[0], outputs=count, axis=0, num_outputs=count)
         matmuls = [build("MatMul", part, build.constant(weight)) for part, weight in zip(parts, weights, strict=True)]
         build.finish(build("Concat", *matmuls, axis=0))
+
+
+def output_last_softmax(model: ir.Model, name: str) -> None:
+    """Make the weights of a graph's last attention, [batch, heads, queries, keys], one more of its outputs."""
+    [weights] = next(node for node in reversed(model.graph) if node.op_type == "Softmax").outputs
+    assert weights.shape is not None
+    weights.name = name
+    weights.shape = ir.Shape(["batch", *weights.shape[1:]])
+    model.graph.outputs.append(weights)
 
 
 def widen(model: ir.Model) -> None:

@@ -5,6 +5,9 @@ Weights get a scale for each output. Activations get one for each row, at run ti
 rest. No calibration data is used.
 """
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 import onnx_ir as ir
 
@@ -12,6 +15,7 @@ from capkit_export.onnx_graph.passes import Rewriter, constant_of
 
 _MIN_WEIGHTS = 1024  # a smaller matmul is not worth quantising
 _BLOCK = 128
+_OPSET_WITH_BLOCKS = 21  # from which QuantizeLinear takes a scale for each block of a row
 _TINY = np.array(1e-12, np.float32)  # the least scale, so that a row of zeros divides safely
 _CENTRED_ZERO = 128  # the uint8 that stands for 0
 _RELU_ZERO = 0
@@ -19,11 +23,11 @@ _GELU_ZERO = 32  # GELU's outputs are mostly positive, so that side gets most of
 
 
 def _weight_and_bias(node: ir.Node) -> tuple[np.ndarray, np.ndarray | None] | None:
-    """Return the weight [inputs, outputs] and bias of a matmul with a constant matrix, or None for any other node."""
+    """Return the weight [..., inputs, outputs] and bias of a matmul with a constant, or None for any other node."""
     if node.op_type not in ("MatMul", "Gemm"):
         return None
     weight = constant_of(node.inputs[1])
-    if weight is None or weight.ndim != 2 or weight.size < _MIN_WEIGHTS:
+    if weight is None or weight.ndim not in (2, 3) or math.prod(weight.shape[-2:]) < _MIN_WEIGHTS:
         return None
     if node.attributes.get_int("transB", 0):
         weight = weight.T
@@ -58,15 +62,58 @@ def _row_peaks(build: Rewriter, rows: ir.Value, zero_point: int) -> ir.Value:
     return build("Max", highest, build("Mul", lowest, top_per_bottom), tiny)
 
 
-def _matmul_by_rows(build: Rewriter, rows: ir.Value, weight: np.ndarray, zero_point: int = _CENTRED_ZERO) -> ir.Value:
-    """Multiply in int8, with one scale for each row."""
-    integers, scales = quantize_weight(weight)
+class _QuantizedRows(NamedTuple):
+    """Rows in uint8. They stand for (integers - zero) * step * peaks."""
+
+    integers: ir.Value
+    zero: ir.Value
+    step: np.ndarray
+    peaks: ir.Value
+
+
+def _quantize_rows(build: Rewriter, rows: ir.Value, zero_point: int) -> _QuantizedRows:
     peaks = _row_peaks(build, rows, zero_point)
     step = np.array(1 / (255 - zero_point), np.float32)
     zero = build.constant(np.array(zero_point, np.uint8))
-    quantized = build("QuantizeLinear", build("Div", rows, peaks), build.constant(step), zero)
-    operands = quantized, build.constant(integers), peaks, build.constant(scales * step), zero
+    integers = build("QuantizeLinear", build("Div", rows, peaks), build.constant(step), zero)
+    return _QuantizedRows(integers, zero, step, peaks)
+
+
+def _quantize_wide_rows(build: Rewriter, rows: ir.Value, width: int, zero_point: int) -> _QuantizedRows:
+    """Do what `_quantize_rows` does with more operators, but with one pass less over the rows."""
+    build.graph.opset_imports[""] = _OPSET_WITH_BLOCKS
+    peaks = _row_peaks(build, rows, zero_point)
+    step = np.array(1 / (255 - zero_point), np.float32)
+    zero = build.constant(np.array(zero_point, np.uint8))
+    scales = build("Mul", peaks, build.constant(step))
+    zeros = build("Expand", zero, build("Shape", peaks))
+    integers = build("QuantizeLinear", rows, scales, zeros, axis=-1, block_size=width)
+    return _QuantizedRows(integers, zero, step, peaks)
+
+
+def _integer_matmul(build: Rewriter, rows: _QuantizedRows, weight: np.ndarray) -> ir.Value:
+    integers, scales = quantize_weight(weight)
+    operands = rows.integers, build.constant(integers), rows.peaks, build.constant(scales * rows.step), rows.zero
     return build("com.microsoft::MatMulIntegerToFloat", *operands)
+
+
+def _matmul_by_rows(build: Rewriter, rows: ir.Value, weight: np.ndarray, zero_point: int = _CENTRED_ZERO) -> ir.Value:
+    """Multiply in int8, with one scale for each row."""
+    return _integer_matmul(build, _quantize_rows(build, rows, zero_point), weight)
+
+
+def _stacked_matmul(build: Rewriter, stack: ir.Value, weights: np.ndarray) -> ir.Value:
+    """Multiply [n, rows, inputs] by [n, inputs, outputs] in int8, by rows. All n are quantised and scaled together."""
+    count = len(weights)
+    if count == 1:
+        return _matmul_by_rows(build, stack, weights[0])
+    quantized = _quantize_rows(build, stack, _CENTRED_ZERO)
+    one = build.constant(np.array(1, np.float32))
+    parts = build.node("Split", quantized.integers, outputs=count, axis=0, num_outputs=count)
+    matmuls = []
+    for part, weight in zip(parts, weights, strict=True):
+        matmuls.append(_integer_matmul(build, quantized._replace(integers=part, peaks=one), weight))
+    return build("Mul", build("Concat", *matmuls, axis=0), quantized.peaks)
 
 
 def _matmul_after_relu(build: Rewriter, relu: ir.Node, weight: np.ndarray) -> ir.Value:
@@ -85,7 +132,8 @@ def _matmul_after_gelu(build: Rewriter, rows: ir.Value, weight: np.ndarray) -> i
     """
     sizes = np.maximum(np.sqrt(np.square(weight).mean(axis=1)), _TINY)
     smoothed = build("Mul", rows, build.constant(sizes))
-    return _matmul_by_rows(build, smoothed, weight / sizes[:, None], _GELU_ZERO)
+    quantized = _quantize_wide_rows(build, smoothed, len(weight), _GELU_ZERO)
+    return _integer_matmul(build, quantized, weight / sizes[:, None])
 
 
 def _matmul_by_blocks(build: Rewriter, rows: ir.Value, weight: np.ndarray) -> ir.Value:
@@ -114,7 +162,9 @@ def quantize_matmuls(model: ir.Model, outliers: bool = False) -> None:
         assert rows is not None
         producer = rows.producer()
         build = Rewriter(model.graph, node)
-        if outliers and producer is not None and producer.op_type == "Gelu":
+        if weight.ndim == 3:
+            matmul = _stacked_matmul(build, rows, weight)
+        elif outliers and producer is not None and producer.op_type == "Gelu":
             matmul = _matmul_after_gelu(build, rows, weight)
         elif outliers and weight.shape[0] >= 4 * weight.shape[1]:
             matmul = _matmul_by_blocks(build, rows, weight)
