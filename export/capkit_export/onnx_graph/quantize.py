@@ -15,7 +15,6 @@ from capkit_export.onnx_graph.passes import Rewriter, constant_of
 
 _MIN_WEIGHTS = 1024  # a smaller matmul is not worth quantising
 _BLOCK = 128
-_OPSET_WITH_BLOCKS = 21  # from which QuantizeLinear takes a scale for each block of a row
 _TINY = np.array(1e-12, np.float32)  # the least scale, so that a row of zeros divides safely
 _CENTRED_ZERO = 128  # the uint8 that stands for 0
 _RELU_ZERO = 0
@@ -79,18 +78,6 @@ def _quantize_rows(build: Rewriter, rows: ir.Value, zero_point: int) -> _Quantiz
     return _QuantizedRows(integers, zero, step, peaks)
 
 
-def _quantize_wide_rows(build: Rewriter, rows: ir.Value, width: int, zero_point: int) -> _QuantizedRows:
-    """Do what `_quantize_rows` does with more operators, but with one pass less over the rows."""
-    build.graph.opset_imports[""] = _OPSET_WITH_BLOCKS
-    peaks = _row_peaks(build, rows, zero_point)
-    step = np.array(1 / (255 - zero_point), np.float32)
-    zero = build.constant(np.array(zero_point, np.uint8))
-    scales = build("Mul", peaks, build.constant(step))
-    zeros = build("Expand", zero, build("Shape", peaks))
-    integers = build("QuantizeLinear", rows, scales, zeros, axis=-1, block_size=width)
-    return _QuantizedRows(integers, zero, step, peaks)
-
-
 def _integer_matmul(build: Rewriter, rows: _QuantizedRows, weight: np.ndarray) -> ir.Value:
     integers, scales = quantize_weight(weight)
     operands = rows.integers, build.constant(integers), rows.peaks, build.constant(scales * rows.step), rows.zero
@@ -132,8 +119,7 @@ def _matmul_after_gelu(build: Rewriter, rows: ir.Value, weight: np.ndarray) -> i
     """
     sizes = np.maximum(np.sqrt(np.square(weight).mean(axis=1)), _TINY)
     smoothed = build("Mul", rows, build.constant(sizes))
-    quantized = _quantize_wide_rows(build, smoothed, len(weight), _GELU_ZERO)
-    return _integer_matmul(build, quantized, weight / sizes[:, None])
+    return _matmul_by_rows(build, smoothed, weight / sizes[:, None], _GELU_ZERO)
 
 
 def _matmul_by_blocks(build: Rewriter, rows: ir.Value, weight: np.ndarray) -> ir.Value:
