@@ -5,11 +5,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from capkit.artifacts import shipped
 from capkit.artifacts.cache import GRAPHS_FOLDER, entry_name, read_entry, source_digest
-from capkit.artifacts.manifest import DEFAULT_MAX_BATCH, MANIFEST_FILE, Export, GraphSet
-from capkit.artifacts.optimize import write_graph
-from capkit.artifacts.verify import new_export
+from capkit.artifacts.manifest import DEFAULT_MAX_BATCH, MANIFEST_FILE, Export
 from capkit.config import Precision
 from capkit.runtime.pipeline import Pipeline
 from capkit.utils.cache import cache_entry, new_cache_entry
@@ -31,27 +28,11 @@ def _remove_stale_entries(graphs_folder: Path) -> None:
                 remove(folder)
 
 
-def _needs_no_torch(pipeline: Pipeline, precision: Precision) -> bool:
-    """Whether all the graphs come from shipped traces, with the very weights on which capkit's tests check those."""
-    is_tuned = pipeline.extractor is not None and pipeline.extractor.tuning is not None
-    has_traces = all(shipped.has_trace(pipeline, stage) for stage in pipeline.stages)
-    return has_traces and not is_tuned and precision in ("fp32", "int8")
-
-
-def _export_without_torch(pipeline: Pipeline, precision: Precision, folder: Path) -> Export:
-    """Write the graphs from shipped traces. Without torch there is no reference, and so no check."""
-    graphs = {}
-    for stage in pipeline.stages:
-        # The weights get no name here, so that each is freed as soon as the graph has replaced it.
-        model = shipped.read_trace(pipeline, stage, shipped.read_weights(pipeline, stage))
-        graphs[stage] = write_graph(model, precision, folder, f"{stage}.onnx")
-    export = new_export(pipeline, folder, DEFAULT_MAX_BATCH, reference={}, versions={})
-    return export.changed(graphs={precision: GraphSet(graphs, None)})
-
-
 def _export(pipeline: Pipeline, precision: Precision, for_engines: bool, folder: Path) -> Export:
-    if _needs_no_torch(pipeline, precision) and not for_engines:
-        return _export_without_torch(pipeline, precision, folder)
+    from capkit.artifacts import shipped  # it imports the ONNX libraries, which finished graphs do not need
+
+    if shipped.needs_no_torch(pipeline, precision) and not for_engines:
+        return shipped.export_without_torch(pipeline, precision, folder)
     from capkit.artifacts.graphs import Tracer
 
     tracer = Tracer(pipeline)

@@ -14,8 +14,10 @@ import onnx_ir as ir
 import onnx_ir.passes.common as common
 import safetensors.numpy
 
-from capkit.artifacts.optimize import CAPTIONER_WEIGHTS, EXTRACTOR_WEIGHTS
-from capkit.config import BUNDLED_MODEL, CONFIG_FILE, WEIGHTS_FILE
+from capkit.artifacts.manifest import DEFAULT_MAX_BATCH, Export, GraphSet
+from capkit.artifacts.optimize import CAPTIONER_WEIGHTS, EXTRACTOR_WEIGHTS, write_graph
+from capkit.artifacts.verify import new_export
+from capkit.config import BUNDLED_MODEL, CONFIG_FILE, WEIGHTS_FILE, Precision
 from capkit.extractors.siglip2_checkpoint import TOWER_READERS
 from capkit.runtime.interface import Stage
 from capkit.runtime.pipeline import Pipeline
@@ -39,7 +41,7 @@ def has_trace(pipeline: Pipeline, stage: Stage) -> bool:
     return (stage == "extractor" or pipeline.model == BUNDLED_MODEL) and trace_file(pipeline, stage).is_file()
 
 
-def read_weights(pipeline: Pipeline, stage: Stage) -> dict[str, np.ndarray]:
+def _read_weights(pipeline: Pipeline, stage: Stage) -> dict[str, np.ndarray]:
     """Read the weights for a stage's trace without torch, or raise if they are not those that the model knows."""
     if stage != "extractor":
         stored = safetensors.numpy.load_file(pipeline.require_model() / WEIGHTS_FILE)
@@ -59,6 +61,24 @@ def read_trace(pipeline: Pipeline, stage: Stage, weights: Mapping[str, np.ndarra
             model.graph.register_initializer(value)
             model.graph.inputs.remove(value)
     return model
+
+
+def needs_no_torch(pipeline: Pipeline, precision: Precision) -> bool:
+    """Whether all the graphs come from shipped traces, with the very weights on which capkit's tests check those."""
+    is_tuned = pipeline.extractor is not None and pipeline.extractor.tuning is not None
+    has_traces = all(has_trace(pipeline, stage) for stage in pipeline.stages)
+    return has_traces and not is_tuned and precision in ("fp32", "int8")
+
+
+def export_without_torch(pipeline: Pipeline, precision: Precision, folder: Path) -> Export:
+    """Write the graphs from shipped traces. Without torch there is no reference, and so no check."""
+    graphs = {}
+    for stage in pipeline.stages:
+        # The weights get no name here, so that each is freed as soon as the graph has replaced it.
+        model = read_trace(pipeline, stage, _read_weights(pipeline, stage))
+        graphs[stage] = write_graph(model, precision, folder, f"{stage}.onnx")
+    export = new_export(pipeline, folder, DEFAULT_MAX_BATCH, reference={}, versions={})
+    return export.changed(graphs={precision: GraphSet(graphs, None)})
 
 
 def write_trace(pipeline: Pipeline, stage: Stage, model: ir.Model) -> Path:

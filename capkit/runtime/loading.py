@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -357,6 +358,8 @@ def _open_fastest(pipeline: Pipeline, options: LoadOptions, expected_photos: int
 
     if pipeline.export:
         names = ["onnx"]
+    elif can_use_cpu and find_spec("torch") is None:  # a small install can neither trace nor check for a GPU
+        names = []
     elif has_few_photos:  # `fused` runs faster, but loads torch every time
         names = ["onnx", "fused"]
     else:

@@ -245,6 +245,14 @@ def test_a_failed_check_is_remembered_until_the_machine_changes_or_a_day_passes(
             assert gpu_attempts() == attempts
 
 
+def test_without_torch_a_model_runs_on_the_cpu_beside_a_gpu(new_cache):
+    with pretend_gpu(), mock.patch.dict(sys.modules, torch=None), mock.patch.dict(loading._OPENERS) as openers:
+        openers.update(onnx=mock.Mock(), fused=mock.Mock())
+        loading.open_runtime(loading.locate("bundled")[1], loading.LoadOptions())
+        assert [call.args[1].device for call in openers["onnx"].call_args_list] == ["cpu"]
+        openers["fused"].assert_not_called()
+
+
 def test_a_lack_of_memory_is_not_remembered(new_cache, sample_export):
     path = GpuPath("onnx", "cuda:0", "fp16", 64, loading.locate(sample_export)[1])
     with pretend_gpu(), pytest.raises(OutOfMemoryError), path.remembering_failure():

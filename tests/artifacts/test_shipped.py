@@ -61,6 +61,12 @@ def test_other_weights_never_fill_a_trace(tiny_siglip, new_cache):
     assert not list(new_cache.glob("graphs/extractor-*"))
 
 
+def test_finished_graphs_and_engines_need_none_of_the_libraries_that_make_them():
+    program = "import sys, capkit.api, capkit.artifacts.engine_choice; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert {"onnx", "onnx_ir", "huggingface_hub"}.isdisjoint(imported)
+
+
 @pytest.mark.slow
 def test_the_first_run_needs_no_torch(new_cache):
     program = "import sys; sys.modules.update(torch=None, transformers=None, onnxscript=None); "
