@@ -46,7 +46,7 @@ def _choose_columns(path: Path, rows: list[Row], choices: Columns) -> Columns:
     predictions = [name for name in chooser.names if _PREDICTION.fullmatch(letters_of(name))]
     predictions = [name for name in predictions if any(isinstance(row.cells.get(name), str | list) for row in rows)]
     captions = chooser.given["results.caption"] or named("caption") + predictions
-    if len(captions) != 1:
+    if len(captions) != 1 or not (chooser.given["results.caption"] or named("caption")):
         problem = f"the results may be in {' or '.join(captions) or 'any column'}"
         raise CapkitError(chooser.question(problem, "results.caption", predictions or captions))
     return {"image": images, "caption": captions, "start": named("start"), "error": named("error")}

@@ -10,7 +10,7 @@ from capkit.data.dataset import Dataset
 from capkit.data.external_features import ForeignFeatures
 from capkit.data.photo import Photo
 from capkit.data.store import FeatureStore, is_own_store
-from capkit.errors import CapkitError, PhotoError, report_together, some_of
+from capkit.errors import CapkitError, PhotoError, some_of
 from capkit.evaluation.matching import match_ids, require_same_photos
 from capkit.evaluation.results import read_results
 from capkit.metrics.scores import require_enough_photos
@@ -48,25 +48,23 @@ def own_store(features: Sequence[Path]) -> Path | None:
 # Choosing the photos
 
 
-def choose_split(dataset: Dataset, split: str | None, runs_a_model: bool) -> str:
-    """Return the split to score. Where the data set has no test split of its own, results files choose the photos."""
+def choose_photos(
+    dataset: Dataset, split: str | None, results: Sequence["ResultsFile"], runs_a_model: bool
+) -> tuple[str, list[Photo]]:
+    """Return the split to score, and its photos. Where the data set has no test split of its own, results choose."""
     if split is not None and split not in SPLITS:
         raise CapkitError(f"There is no split named {split!r}. Choose from: {', '.join(SPLITS)}.")
     has_test_split = dataset.has_splits and any(photo.split == DEFAULT_SPLIT for photo in dataset.photos)
-    return split or (DEFAULT_SPLIT if runs_a_model or has_test_split else FROM_RESULTS)
-
-
-def choose_photos(dataset: Dataset, split: str, results: Sequence["ResultsFile"]) -> list[Photo]:
-    """Return the photos to score, in the data set's order."""
-    if split == FROM_RESULTS:
+    if not (split or runs_a_model or has_test_split):
         photos = [photo for photo in dataset.photos if any(photo.name in file.captions for file in results)]
         if len(photos) < len(dataset.photos):
             log.warning("Scoring only the %d photos in the results, of %d.", len(photos), len(dataset.photos))
-        return photos
+        return FROM_RESULTS, photos
+    split = split or DEFAULT_SPLIT
     photos = dataset.photos if split == "all" else dataset.split(split)
     if not photos:
         raise CapkitError(f"{dataset.caption_file} has no photos in the {split} split. Choose another --split.")
-    return photos
+    return split, photos
 
 
 def require_references(dataset: Dataset, photos: Sequence[Photo]) -> None:
@@ -101,10 +99,9 @@ class ResultsFile:
     def captions_for(self, photos: Sequence[Photo], split: str) -> list[str]:
         """Return a caption for each of the photos, or refuse: a score on fewer would compare with no one else's."""
         missing = [photo.id for photo in photos if photo.name not in self.captions]
-        if missing and split == FROM_RESULTS:
-            raise CapkitError(f"{self.path} has no caption for {some_of(missing)}. Both files need the same photos.")
         if missing:
-            raise CapkitError(f"{self.path} has no caption for {some_of(missing)} of the {split} split. Check --split.")
+            advice = "Both files need the same photos" if split == FROM_RESULTS else f"Check --split, which is {split}"
+            raise CapkitError(f"{self.path} has no caption for {some_of(missing)}. {advice}.")
         failed = [photo.name for photo in photos if self.captions[photo.name] is None]
         if failed:
             raise CapkitError(
@@ -189,18 +186,15 @@ def _caption_photos(model: LoadedModel, dataset: Dataset, photos: list[Photo], f
             own_results.append(PhotoError(str(result)) if isinstance(result, PhotoError) else result.text)
             advance(1)
 
-    captions = []
-    problems = []
-    for photo, outcome in zip(photos, group.unshard(own_results), strict=True):
-        if isinstance(outcome, str):
-            captions.append(outcome)
-        else:
-            problems.append(str(outcome) if photo.file in str(outcome) else f"{photo.name}: {outcome}")
-    try:
-        report_together(problems)
-    except CapkitError as error:
+    outcomes = group.unshard(own_results)
+    problems = [
+        str(outcome) if photo.file in str(outcome) else f"{photo.name}: {outcome}"
+        for photo, outcome in zip(photos, outcomes, strict=True)
+        if isinstance(outcome, PhotoError)
+    ]
+    if problems:
         raise CapkitError(
-            f"{error}\nNothing was scored, since a score on the other photos would be of a different set. "
-            "Mend these, or take them out of the data set."
-        ) from None
-    return captions
+            "Nothing was scored, since a score on the other photos would be of a different set. Mend these, or take "
+            "them out of the data set:\n  " + some_of(problems, most=20, separator="\n  ")
+        )
+    return list(map(str, outcomes))

@@ -20,7 +20,6 @@ from capkit.evaluation.comparison import Comparison, Row, estimate_rows, most_ch
 from capkit.evaluation.scoring import (
     ResultsFile,
     choose_photos,
-    choose_split,
     refuse_model_options,
     require_references,
     run_model,
@@ -175,8 +174,7 @@ def compare(
         Path(data).expanduser(), as_path(images), fps, splits_of=[model.path for model in models], columns=columns
     )
     results_files = {system: ResultsFile(system.path, dataset) for system in systems if system not in models}
-    split = choose_split(dataset, split, runs_a_model=bool(models))
-    photos = choose_photos(dataset, split, list(results_files.values()))
+    split, photos = choose_photos(dataset, split, list(results_files.values()), runs_a_model=bool(models))
     require_references(dataset, photos)
     java_metrics, skipped = java.choose_metrics(meteor, spice)
 

@@ -15,7 +15,6 @@ from capkit.evaluation.report import write_report
 from capkit.evaluation.scoring import (
     ResultsFile,
     choose_photos,
-    choose_split,
     own_store,
     refuse_model_options,
     refuse_unused,
@@ -124,8 +123,7 @@ def evaluate(
             {f"--columns {role}=": role in data.choices for role in RESULTS_ROLES}, "There is no results file"
         )
     results_files = [ResultsFile(results_path, data)] if results_path else []
-    split = choose_split(data, split, runs_a_model=bool(models))
-    photos = choose_photos(data, split, results_files)
+    split, photos = choose_photos(data, split, results_files, runs_a_model=bool(models))
 
     only_saves = bool(save_results or submission) and not any(photo.captions for photo in photos)
     if only_saves:

@@ -57,6 +57,7 @@ FAULTS = {
     "line 2: it has 3 cells": "image,caption\nb.jpg,A cat,asleep",
     "caption or prediction": "image,caption,prediction\nb.jpg,A person's words.,a cat",
     "caption or Caption": "image,caption,Caption\nb.jpg,a dog,a cat",
+    "results.caption=generated": "image,generated,text\nb.jpg,2024-05-01,a cat",
     "no header row": "b.jpg\ta cat",
     "1,000 words": json.dumps({"a.jpg": "dog " * 3000}),
 }

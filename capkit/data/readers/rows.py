@@ -140,7 +140,9 @@ class RowReader:
             if spelling in self._splits:
                 splits.add(self._splits[spelling])
             elif spelling:
-                raise ValueError(f"{spelling!r} is not a split; use train, val or test, or --columns ignore={name!r}")
+                raise ValueError(
+                    f"{spelling!r} is not a split; use train, val or test, or give {name} the role `ignore` in --columns"
+                )
         if len(splits) > 1:
             raise ValueError(f"its columns put it in {' and '.join(sorted(splits))}; choose one with --columns split=")
         if splits or not self._flags:

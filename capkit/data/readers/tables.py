@@ -15,6 +15,8 @@ from capkit.media.archives.parquet import read_table
 _TOKEN_LINE = re.compile(r'"?(?P<name>[^\t]+?)(#\d+"? *\t|(?<=\.\w{3})(#\w+)?#\d+[ \t])(?P<caption>.*)')
 _KAGGLE_HEADER = {"image_name", "comment_number", "comment"}
 _LINES_TO_TRY = 30
+# A piece of a sentence in one of these columns is refused when it is read, or the user has said that there is none.
+_CHECKED_ROLES = ("image", "split", "start", "end", "rejected", "ignore")
 
 
 def parquet_rows(path: Path) -> list[Row]:
@@ -33,8 +35,9 @@ def read_flickr_tokens(file: CaptionFile) -> Contents | None:
         match = _TOKEN_LINE.fullmatch(line)
         if match and "\t" not in match["caption"].strip():
             caption = match["caption"]
-            if line.startswith('"') or '""' in caption:  # a spreadsheet has quoted it. Other marks are the caption's
-                caption = caption[1:-1].replace('""', '"') if re.fullmatch('"([^"]|"")*+"', caption) else caption
+            is_from_a_spreadsheet = line.startswith('"') or '""' in caption  # other marks are the caption's own
+            if is_from_a_spreadsheet and re.fullmatch('"([^"]|"")*+"', caption):
+                caption = caption[1:-1].replace('""', '"')
             contents.add_captions(contents.photo_named(match["name"].strip(), origin), [caption], origin)
         elif line.strip():
             contents.problems.append(f"{origin}: expected `photo.jpg#0`, one tab and a caption, not {line[:60]!r}.")
@@ -108,10 +111,7 @@ def uncut_rows(path: Path, table: Table, rows: Sequence[Row], columns: Columns, 
     """Return the `table_rows` whose captions are surely whole, and add the table's faults to `problems`."""
     problems += [f"{path}, {problem}" for problem in table.problems]
     names = _distinct(table.header)
-    # These are checked as they are read, so no piece of a sentence can pass for one.
-    checked = {
-        name for role in ("image", "split", "start", "end", "rejected", "ignore") for name in columns.get(role, ())
-    }
+    checked = {name for role in _CHECKED_ROLES for name in columns.get(role, ())}
     uncut = []
     for row, typed in zip(rows, table.rows, strict=True):
         try:
@@ -136,8 +136,9 @@ def _check_unquoted_caption(
     if len(cells) > len(names):
         rest = typed.text.strip().split(delimiter, len(names) - 1)[-1]
         is_a_sentence = rest.count(f"{delimiter} ") == len(cells) - len(names) and not rest.lstrip().startswith('"')
-        texts = [name for name in names if name not in checked and any(map(str.isalpha, row.cells[name]))]
-        if not is_a_sentence or not texts == list(columns["caption"]) == names[-1:]:
+        before = [cell for name, cell in zip(names[:-1], cells, strict=False) if name not in checked]
+        is_only_text = list(columns["caption"]) == names[-1:] and not any(map(str.isalpha, "".join(before)))
+        if not is_a_sentence or not is_only_text:
             raise ValueError(f"it has {len(cells)} cells for {len(names)} columns; quote any {delimiter!r} in a cell")
         row.cells[names[-1]] = rest.rstrip(delimiter)
     if delimiter not in ",;" or f"{delimiter} " not in typed.text:

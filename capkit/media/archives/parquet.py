@@ -176,7 +176,7 @@ def records(path: Path, pictures: Sequence[str] = ()) -> Iterator[Record]:
         known = fingerprint(content)
         read = partial(_read_picture, path, version, column, group, row, known)
         picture = EmbeddedPicture(path, len(content), read, fingerprint=known)
-        yield Record(name, picture, {field: cells.get(field) for field in names}, has_key=key != name)
+        yield Record(name, picture, cells, has_key=key != name)
 
 
 # Where each thread last read a picture. Parquet cannot seek to a row, so reading on from there saves a row group.
