@@ -141,7 +141,7 @@ class RowReader:
                 splits.add(self._splits[spelling])
             elif spelling:
                 raise ValueError(
-                    f"{spelling!r} is not a split; use train, val or test, or give {name} the role `ignore` in --columns"
+                    f"{spelling!r} is not a split; use train, val or test, or give {name} the --columns role `ignore`"
                 )
         if len(splits) > 1:
             raise ValueError(f"its columns put it in {' and '.join(sorted(splits))}; choose one with --columns split=")
