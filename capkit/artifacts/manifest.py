@@ -221,6 +221,7 @@ class GraphFile:
     path: Path
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    digest: str = ""  # of its file and its weights, if it is an export's
 
 
 @dataclass(frozen=True)
@@ -276,7 +277,7 @@ class Export:
         if graph is None:
             raise CapkitError(f"{self.folder} has no {stage} graph. Export the model again.")
         paths = [file.inside(self.folder) for file in graph.files]
-        return GraphFile(paths[0], graph.inputs, graph.outputs)
+        return GraphFile(paths[0], graph.inputs, graph.outputs, key_of(graph.files))
 
 
 def portable_config(config: ModelConfig) -> ModelConfig:

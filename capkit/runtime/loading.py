@@ -401,5 +401,9 @@ def open_runtime(pipeline: Pipeline, options: LoadOptions, expected_photos: int 
             raise UnavailableError(f"An ensemble runs on torch only, not on {options.runtime}.")
         options = replace(options, runtime="torch")
     if options.runtime == "auto":
-        return _open_fastest(pipeline, options, expected_photos)
-    return _OPENERS[options.runtime](pipeline, options)
+        runtime = _open_fastest(pipeline, options, expected_photos)
+    else:
+        runtime = _OPENERS[options.runtime](pipeline, options)
+    if expected_photos and isinstance(runtime, OnnxCpuRuntime):
+        runtime.load_in_background(pipeline.stages, expected_photos)
+    return runtime

@@ -224,8 +224,13 @@ def has_bf16(device: str) -> bool:
     return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
+def cpu_features() -> list[str]:
+    """Return the names of this CPU's instruction sets, as `numpy.show_runtime` prints them."""
+    from numpy._core._multiarray_umath import __cpu_features__
+
+    return [name for name, is_present in __cpu_features__.items() if is_present]
+
+
 def has_fast_int8() -> bool:
     """Say whether this CPU has wide int8 multiplications: x86 with AVX2, or ARM with dot products."""
-    from numpy._core._multiarray_umath import __cpu_features__  # what `numpy.show_runtime` prints
-
-    return any(__cpu_features__.get(name) for name in ("AVX2", "ASIMDDP"))
+    return any(name in cpu_features() for name in ("AVX2", "ASIMDDP"))

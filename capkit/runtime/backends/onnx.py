@@ -4,8 +4,8 @@ import itertools
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import redirect_stdout
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import redirect_stdout, suppress
 from itertools import pairwise
 from typing import Any
 
@@ -16,7 +16,9 @@ from capkit.config import Precision
 from capkit.errors import CapkitError, OutOfMemoryError, UnavailableError
 from capkit.runtime.backends.graph import Binding, Device, GraphRuntime, HostDevice, Launch, bytes_per_row
 from capkit.runtime.interface import BEAM_STATE, Stage
-from capkit.utils.devices import require_driver_for
+from capkit.utils.cache import cache_folder, key_of
+from capkit.utils.devices import cpu_features, require_driver_for
+from capkit.utils.files import atomic
 from capkit.utils.prefetch import usable_cores
 
 REINSTALL = "pip uninstall -y onnxruntime onnxruntime-gpu, then install capkit again"
@@ -24,6 +26,7 @@ REINSTALL = "pip uninstall -y onnxruntime onnxruntime-gpu, then install capkit a
 _INSTALL_CUDA = "It needs CUDA 13 and cuDNN 9: pip install 'onnxruntime-gpu[cuda,cudnn]', or pass --device cpu."
 _CUDA_PROVIDER = "CUDAExecutionProvider"
 _LOG_FATAL_ONLY = 4
+_WEIGHTS_FOLDER_OPTION = "session.model_external_initializers_file_folder_path"
 # On a CPU, SkipLayerNormalization takes six times as long as the Add and LayerNormalization that it replaces.
 _SLOW_CPU_FUSIONS = {"SkipLayerNormFusion"}
 # ONNX's codes for element types. They are written out because importing `onnx` would slow down start-up.
@@ -90,17 +93,24 @@ class OnnxRuntime(GraphRuntime):
         }
         return [(_CUDA_PROVIDER, options)]
 
-    def _new_session(self, graph: GraphFile, threads: int) -> Any:
+    def _session_options(self, threads: int) -> Any:
         options = self.api.SessionOptions()
         options.intra_op_num_threads = threads
         # Each stage has its own threads, which would otherwise spin on the cores that the next stage needs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # A thread that spins for longer gains nothing on idle cores, and on busy ones delays the thread it waits for.
         options.add_session_config_entry("session.intra_op.spin_duration_us", "100")
+        return options
+
+    def _start_session(self, graph: GraphFile, options: Any, optimized: bytes | None = None) -> Any:
+        """Load a graph, or else the `optimized` form of it that an earlier session saved."""
+        if optimized:
+            options.graph_optimization_level = self.api.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.add_session_config_entry(_WEIGHTS_FOLDER_OPTION, str(graph.path.parent))
         disabled = _SLOW_CPU_FUSIONS if self.memory.kind == "cpu" else None
         try:
             session = self.api.InferenceSession(
-                graph.path, options, self._providers(), enable_fallback=0, disabled_optimizers=disabled
+                optimized or graph.path, options, self._providers(), enable_fallback=0, disabled_optimizers=disabled
             )
         except Exception as error:
             raise _failure(f"load {graph.path}", self.device, error) from None
@@ -110,7 +120,7 @@ class OnnxRuntime(GraphRuntime):
 
     def _open(self, stage: Stage, graph: GraphFile) -> None:
         # Left to itself, it would count all the machine's cores, even those denied to us.
-        self._sessions[stage] = self._new_session(graph, usable_cores())
+        self._sessions[stage] = self._start_session(graph, self._session_options(usable_cores()))
 
     def _prepare(self, stage: Stage, inputs: list[Binding], outputs: list[Binding]) -> Launch:
         return self._launch_of(self._sessions[stage], stage, inputs, outputs)
@@ -168,7 +178,7 @@ class OnnxCpuRuntime(OnnxRuntime):
     memory: HostDevice
 
     def __init__(self, graphs: Callable[[Stage], GraphFile], precision: Precision, max_batch: int) -> None:
-        self._sessions_by_threads: dict[tuple[Stage, int], Any] = {}
+        self._sessions_by_threads: dict[tuple[Stage, int], Future[Any]] = {}
         self._row_launches: dict[tuple[Stage, int, range, int], Launch] = {}  # by stage, threads, rows and odd step
         super().__init__(graphs, HostDevice(), precision, max_batch)
         self._cores = usable_cores()
@@ -178,6 +188,7 @@ class OnnxCpuRuntime(OnnxRuntime):
         self._retired_beams: dict[str, np.ndarray] = {}  # the whole batch's beams, as when a photo last left
 
     def close(self) -> None:
+        wait(self._sessions_by_threads.values())
         self._row_launches.clear()
         self._sessions_by_threads.clear()
 
@@ -198,11 +209,36 @@ class OnnxCpuRuntime(OnnxRuntime):
         """How many threads each of this batch's launches has."""
         return 1 if self._is_side_by_side else self._cores
 
+    def _new_session(self, graph: GraphFile, threads: int) -> Any:
+        """Load a graph. Optimising it takes half of that time, so the result is kept in the cache for the next process.
+
+        That is done for int8, whose optimised graphs are small, because they still read nearly all the same weights.
+        """
+        if self.precision == "int8" and graph.digest:
+            file = cache_folder() / "optimized" / key_of(graph.digest, self.api.__version__, cpu_features())
+            with suppress(Exception):  # the cache is damaged or out of reach. A fault of the graph is raised below
+                options = self._session_options(threads)
+                if file.is_file():
+                    return self._start_session(graph, options, file.read_bytes())
+                with atomic(file) as temporary:
+                    options.optimized_model_filepath = str(temporary)
+                    return self._start_session(graph, options)
+        return self._start_session(graph, self._session_options(threads))
+
+    def load_in_background(self, stages: Sequence[Stage], photos: int) -> None:
+        """Begin to open the sessions for the first batch of so many photos, while those are still being decoded."""
+        threads = 1 if self._is_large(min(photos, self.max_batch)) else self._cores
+        for stage in stages:
+            graph = self._find_graph(stage)
+            self._sessions_by_threads[stage, threads] = self._helpers.submit(self._new_session, graph, threads)
+
     def _session(self, stage: Stage, graph: GraphFile) -> Any:
         key = (stage, self._threads)
         if key not in self._sessions_by_threads:
-            self._sessions_by_threads[key] = self._new_session(graph, self._threads)
-        return self._sessions_by_threads[key]
+            opened: Future[Any] = Future()
+            opened.set_result(self._new_session(graph, self._threads))
+            self._sessions_by_threads[key] = opened
+        return self._sessions_by_threads[key].result()
 
     def _open(self, stage: Stage, graph: GraphFile) -> None:
         self._session(stage, graph)
