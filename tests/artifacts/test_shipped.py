@@ -47,6 +47,16 @@ def test_a_towers_trace_computes_what_torch_does(name, tmp_path):
     assert check_against_torch(Pipeline(spec), tmp_path).feature_error is not None
 
 
+@pytest.mark.slow
+def test_a_lone_photos_features_are_those_that_it_has_among_many():
+    packed = capkit.load("bundled", device="cpu", precision="int8").features(CAT)
+    model = capkit.load("bundled", device="cpu", precision="int8", expected_photos=1)
+    session = model.runtime._session("extractor", None)
+    assert session.get_session_options().get_session_config_entry("session.disable_prepacking") == "1"
+    for name, source in model.features(CAT).items():
+        assert (source.tokens == packed[name].tokens).all()
+
+
 def test_only_the_model_and_beam_that_were_traced_have_traces(sample_model):
     _, bundled = locate("bundled")
     assert all(shipped.has_trace(bundled, stage) for stage in bundled.stages)

@@ -26,6 +26,8 @@ REINSTALL = "pip uninstall -y onnxruntime onnxruntime-gpu, then install capkit a
 _INSTALL_CUDA = "It needs CUDA 13 and cuDNN 9: pip install 'onnxruntime-gpu[cuda,cudnn]', or pass --device cpu."
 _CUDA_PROVIDER = "CUDAExecutionProvider"
 _LOG_FATAL_ONLY = 4
+# Packing an extractor's weights once, for its matmuls, takes longer than packing them on the fly for this many photos.
+_MAX_PHOTOS_UNPACKED = 4
 _WEIGHTS_FOLDER_OPTION = "session.model_external_initializers_file_folder_path"
 # On a CPU, SkipLayerNormalization takes six times as long as the Add and LayerNormalization that it replaces.
 _SLOW_CPU_FUSIONS = {"SkipLayerNormFusion"}
@@ -209,7 +211,7 @@ class OnnxCpuRuntime(OnnxRuntime):
         """How many threads each of this batch's launches has."""
         return 1 if self._is_side_by_side else self._cores
 
-    def _new_session(self, graph: GraphFile, threads: int) -> Any:
+    def _new_session(self, graph: GraphFile, threads: int, runs_seldom: bool = False) -> Any:
         """Load a graph. Optimising it takes half of that time, so the result is kept in the cache for the next process.
 
         That is done for int8, whose optimised graphs are small, because they still read nearly all the same weights.
@@ -219,7 +221,10 @@ class OnnxCpuRuntime(OnnxRuntime):
             with suppress(Exception):  # the cache is damaged or out of reach. A fault of the graph is raised below
                 options = self._session_options(threads)
                 if file.is_file():
-                    return self._start_session(graph, options, file.read_bytes())
+                    optimized = file.read_bytes()
+                    if runs_seldom and b"MatMulNBits" not in optimized:  # only that operator's results would change
+                        options.add_session_config_entry("session.disable_prepacking", "1")
+                    return self._start_session(graph, options, optimized)
                 with atomic(file) as temporary:
                     options.optimized_model_filepath = str(temporary)
                     return self._start_session(graph, options)
@@ -230,7 +235,9 @@ class OnnxCpuRuntime(OnnxRuntime):
         threads = 1 if self._is_large(min(photos, self.max_batch)) else self._cores
         for stage in stages:
             graph = self._find_graph(stage)
-            self._sessions_by_threads[stage, threads] = self._helpers.submit(self._new_session, graph, threads)
+            runs_seldom = stage == "extractor" and photos <= _MAX_PHOTOS_UNPACKED
+            opening = self._helpers.submit(self._new_session, graph, threads, runs_seldom)
+            self._sessions_by_threads[stage, threads] = opening
 
     def _session(self, stage: Stage, graph: GraphFile) -> Any:
         key = (stage, self._threads)

@@ -138,6 +138,7 @@ def quantize_matmuls(model: ir.Model, outliers: bool = False) -> None:
 
     `outliers` says that the hidden rows of the feed-forward layers have them, as a vision transformer's do. The
     matmul that follows such a row is known by having at least four times as many inputs as outputs, or by a GELU.
+    One with very few outputs, such as a pooling head's scores, is no feed-forward layer.
     """
     for node in list(model.graph):
         operands = _weight_and_bias(node)
@@ -152,7 +153,7 @@ def quantize_matmuls(model: ir.Model, outliers: bool = False) -> None:
             matmul = _stacked_matmul(build, rows, weight)
         elif outliers and producer is not None and producer.op_type == "Gelu":
             matmul = _matmul_after_gelu(build, rows, weight)
-        elif outliers and weight.shape[0] >= 4 * weight.shape[1]:
+        elif outliers and weight.shape[0] >= 4 * weight.shape[1] >= _BLOCK:
             matmul = _matmul_by_blocks(build, rows, weight)
         elif producer is not None and producer.op_type == "Relu":
             matmul = _matmul_after_relu(build, producer, weight)
