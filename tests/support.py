@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 
 from capkit.config import MODEL_FORMAT, Architecture, LabelVectors, ModelConfig, SourceSpec
 from capkit.decoding.caption import require_caption
-from capkit.decoding.search import read_beams, run_search
+from capkit.decoding.search import best_has_ended, read_beams, run_search
 from capkit.decoding.task import DecodingTask, Found
 from capkit.models.storage import seeded_model
 from capkit.runtime.backends.eager import TorchRuntime
@@ -58,11 +58,15 @@ def eager(model, beam, max_batch=16):
     return TorchRuntime(captioner_stages(model, beam).__getitem__, "cpu", "fp32", max_batch)
 
 
+def all_have_ended(finished):
+    return finished.all(axis=1)
+
+
 def search(runtime, config, features, all_beams=False):
     """Run one plain search. With `all_beams`, each caption has the other beams as its alternatives."""
     task = DecodingTask(config)
     runtime.give_features(features, config.sources)
-    run_search(runtime, config.architecture.max_length, all_beams)
+    run_search(runtime, config.architecture.max_length, all_have_ended if all_beams else best_has_ended)
     found = [Found(task.plain_rules, beams) for beams in read_beams(runtime, all_beams)]
     return [require_caption(outcome) for outcome in task.captions(found, runtime)]
 

@@ -48,7 +48,7 @@ LAYERS = [
 # Only these may load torch when they are imported. All other code imports them inside functions.
 NEEDS_TORCH = (
     *("capkit_kernels.", "capkit_export.onnx_graph.tracing", "capkit_export.plugins."),
-    *("capkit.models.", "capkit.extractors.", "capkit.decoding.step", "capkit.visualization.", "capkit.training."),
+    *("capkit.models.", "capkit.extractors.", "capkit.decoding.step", "capkit.training."),
     *("capkit.bench.training", "capkit.bench.workload"),
     *("capkit.artifacts.graphs", "capkit.runtime.stages", "capkit.runtime.backends.eager"),
     *("capkit.runtime.backends.fused", "capkit.runtime.backends.capture"),

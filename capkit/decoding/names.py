@@ -9,9 +9,9 @@ import numpy as np
 from capkit.config import ExtractorSpec, ModelConfig, Name
 from capkit.decoding.bank import Bank, Sighting
 from capkit.decoding.caption import Caption
+from capkit.decoding.controls import Cue, cued_lengths
 from capkit.decoding.own_names import embed_own_names
 from capkit.decoding.rules import Rules
-from capkit.decoding.steering import Cue, cued_lengths
 from capkit.text.english import FUNCTION_WORDS, plural_of
 from capkit.text.names import cue_token
 from capkit.text.vocabulary import IMPOSSIBLE, Vocabulary
@@ -84,7 +84,7 @@ class Namer:
             tokens = [cue_token(name.role, not name.plural), cue_token("thing", not name.plural)]
             learned = [token for token in tokens if token in self._cues]
             if learned and not _is_banned(name, rules) and cued_lengths(rules, name, self._config):
-                return Cue(self._vocabulary.ids[learned[0]], name, self._penalties(name, sighting))
+                return Cue(self._vocabulary.ids[learned[0]], self._penalties(name, sighting), name)
         return None
 
     def wrong_subjects(self, sighting: Sighting) -> list[int]:

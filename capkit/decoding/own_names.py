@@ -1,17 +1,13 @@
 """Embed the names that a user adds with --names. That needs the text tower once, and the cache keeps the result."""
 
-import importlib.util
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from capkit.config import ExtractorSpec, Name
-from capkit.errors import CapkitError
+from capkit.extractors.text_tower import embed_texts
 from capkit.text.english import plural_of
 from capkit.text.names import prompt_for
-from capkit.utils.cache import cache_entry, key_of
-from capkit.utils.files import atomic
 
 
 class OwnNames(NamedTuple):
@@ -41,16 +37,4 @@ def embed_own_names(entries: tuple[str, ...], extractor: ExtractorSpec | None) -
         prompts.append(prompt_for(_as_name(description or text)))
 
     tower = extractor.parts[0]
-    with cache_entry("texts", f"{key_of(tower.fingerprint, prompts)}.npy", Path.is_file) as (file, is_ready):
-        if not is_ready:
-            if not importlib.util.find_spec("transformers"):
-                raise CapkitError(
-                    "A new list of --names needs the full install, with torch. Run it there once, and copy the "
-                    f"cache's `texts` folder to {file.parent}."
-                )
-            from capkit.extractors.text_tower import embed_texts
-
-            embeddings = embed_texts(tower.checkpoint, prompts)
-            with atomic(file) as temporary, temporary.open("wb") as out:
-                np.save(out, embeddings)
-    return OwnNames(names, np.load(file))
+    return OwnNames(names, embed_texts(tower.checkpoint, prompts, fingerprint=tower.fingerprint))

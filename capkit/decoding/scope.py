@@ -5,13 +5,12 @@ cue the model writes as it was taught, and without one as its starting model did
 the photo with prototypes of the training photos, so this is the same on every runtime.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from capkit.config import ModelConfig
+from capkit.decoding.controls import Cue
 from capkit.text.names import SLOTS, is_cue
-from capkit.text.vocabulary import Vocabulary
+from capkit.text.vocabulary import IMPOSSIBLE, Vocabulary
 
 # How similar a photo must be to a prototype. Unrelated photos reach it about once in 25 times, with five subjects.
 MIN_SIMILARITY = 0.33
@@ -34,14 +33,6 @@ def describe(pooled: np.ndarray, name_logits: np.ndarray, mean_photo: np.ndarray
     return unit(np.concatenate([appearance, names]))
 
 
-class TaughtCue(NamedTuple):
-    """A subject's cue, and what the search must keep to after it."""
-
-    token_id: int
-    banned_ids: list[int]  # cues, slots, and the tokens that belong to other subjects
-    closing_ids: list[int]  # what its captions end with, if anything
-
-
 class ScopeChooser:
     """Chooses the cues of one fine-tuned model. Any thread may use it."""
 
@@ -57,18 +48,19 @@ class ScopeChooser:
         self._subject_of_prototype = np.repeat(np.arange(len(subjects)), [len(rows) for rows in prototypes])
 
         ids = vocabulary.ids
+        # After a cue, no other cue or slot is written, nor a token that belongs to another subject.
         reserved = {index for token, index in ids.items() if is_cue(token) or token in SLOTS}
         reserved |= {ids[token] for subject in subjects for token in subject.own_tokens}
         self._cues = [
-            TaughtCue(
+            Cue(
                 token_id=ids[subject.cue],
-                banned_ids=sorted(reserved - {ids[token] for token in subject.own_tokens}),
+                penalties=dict.fromkeys(reserved - {ids[token] for token in subject.own_tokens}, IMPOSSIBLE),
                 closing_ids=[ids[token] for token in subject.closing],
             )
             for subject in subjects
         ]
 
-    def choose(self, pooled: np.ndarray, name_logits: np.ndarray, has_name: bool) -> TaughtCue | None:
+    def choose(self, pooled: np.ndarray, name_logits: np.ndarray, has_name: bool) -> Cue | None:
         """Return a photo's cue, or None if it gets an ordinary caption. `has_name` says that this would have a name."""
         # A matrix product would wake BLAS's threads, which then spin on the cores that the model needs.
         similarities = np.vecdot(self._prototypes, describe(pooled, name_logits, self._mean_photo))

@@ -13,13 +13,12 @@ import numpy as np
 
 from capkit.config import ExtractorSpec, ModelConfig, Name
 from capkit.decoding.caption import Caption, make_caption
-from capkit.decoding.controls import neutral_controls, stack_controls
 from capkit.decoding.kinds import kind_probabilities, with_kind
 from capkit.decoding.names import Namer, Sighting
 from capkit.decoding.options import DecodingOptions
 from capkit.decoding.rules import RuleMaker, Rules
 from capkit.decoding.scope import ScopeChooser
-from capkit.decoding.search import Beam, Searcher, read_beams, run_search
+from capkit.decoding.search import Beam, Searcher, answer_queries, read_beams
 from capkit.decoding.steering import Plan, Steering
 from capkit.errors import PhotoError
 from capkit.text.vocabulary import Vocabulary
@@ -56,42 +55,34 @@ class DecodingTask:
 
     def _run_plans(self, runtime: Searcher, plans: Sequence[Plan]) -> list[list[Beam]]:
         """Search again and again, until every plan has chosen its beams."""
-        queries = [next(plan) for plan in plans]
+        queries = {row: next(plan) for row, plan in enumerate(plans)}
         chosen: list[list[Beam]] = [[] for _ in plans]
-        is_done = np.zeros(len(plans), bool)
-        while not is_done.all():
-            controls = None
-            if any(query.controls for query in queries):
-                neutral = neutral_controls(self.config)
-                controls = stack_controls([query.controls or neutral for query in queries])
-            all_beams = np.array([query.all_beams for query in queries])
-            run_search(runtime, self.config.architecture.max_length, all_beams, controls=controls, unneeded=is_done)
-            found = read_beams(runtime, bool(all_beams.any()))
-            for row in np.flatnonzero(~is_done).tolist():
+        while queries:
+            for row, beams in answer_queries(runtime, self.config, queries).items():
                 try:
-                    queries[row] = plans[row].send(found[row] if queries[row].all_beams else found[row][:1])
+                    queries[row] = plans[row].send(beams)
                 except StopIteration as finished:
                     chosen[row] = finished.value
-                    is_done[row] = True
+                    del queries[row]
         return chosen
 
     def _begin(self, rules: Rules, pooled: np.ndarray | None) -> tuple[Plan, Found]:
         """Choose one photo's name or taught subject, and return its plan and what is known before the search."""
-        if self._namer is None or pooled is None:
-            steering = Steering(self.config, self._vocabulary, rules, cue=None)
-            return steering.plan(), Found(rules, [], len(steering.given))
-
-        ordinary = rules.ordinary or rules
-        sighting = self._namer.look(pooled, ordinary)
-        cue = self._namer.cue(sighting, ordinary)
-        taught = self._scope.choose(pooled, sighting.logits, has_name=cue is not None) if self._scope else None
-        if taught:
-            steering = Steering(self.config, self._vocabulary, rules, cue=None, taught=taught)
-            return steering.plan(), Found(rules, [], len(steering.given), sighting=sighting)
-
-        wrong_subjects = [] if ordinary.prefix_ids else self._namer.wrong_subjects(sighting)
-        steering = Steering(self.config, self._vocabulary, ordinary, cue, wrong_subjects=wrong_subjects)
-        return steering.plan(), Found(ordinary, [], len(steering.given), cue.name if cue else None, sighting)
+        cue = None
+        sighting = None
+        wrong_subjects = []
+        if self._namer and pooled is not None:
+            ordinary = rules.ordinary or rules
+            sighting = self._namer.look(pooled, ordinary)
+            cue = self._namer.cue(sighting, ordinary)
+            taught = self._scope.choose(pooled, sighting.logits, has_name=cue is not None) if self._scope else None
+            if taught:
+                cue = taught
+            else:
+                rules = ordinary
+                wrong_subjects = [] if rules.prefix_ids else self._namer.wrong_subjects(sighting)
+        steering = Steering(self.config, self._vocabulary, rules, cue, wrong_subjects)
+        return steering.plan(), Found(rules, [], len(steering.given), cue.name if cue else None, sighting)
 
     def search(self, runtime: Searcher, rules: Sequence[Rules]) -> list[Found]:
         """Search on the features that the runtime holds, each photo under its own rules.

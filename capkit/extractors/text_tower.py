@@ -1,15 +1,14 @@
 """Embed words and phrases with the text tower of a CLIP or SigLIP checkpoint."""
 
+import importlib.util
 from collections.abc import Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tokenizers
-import torch
 
-from capkit.extractors.base import fingerprint_of
-from capkit.extractors.hub import checkpoint_file, load_pretrained
+from capkit.errors import CapkitError
 from capkit.utils.cache import cache_entry, key_of
 from capkit.utils.devices import has_bf16
 from capkit.utils.files import atomic
@@ -26,6 +25,8 @@ def _load_tokenizer(file: Path, length: int) -> Any:
     SigLIP reads its last position, so both the length and the padding matter. SigLIP 2's tokenizer names its padding.
     Those of SigLIP and CLIP name none, and they pad with their end token.
     """
+    import tokenizers
+
     tokenizer = tokenizers.Tokenizer.from_file(str(file))
     pad_id = tokenizer.padding["pad_id"] if tokenizer.padding else tokenizer.encode("").ids[-1]
     tokenizer.enable_truncation(length)
@@ -33,7 +34,18 @@ def _load_tokenizer(file: Path, length: int) -> Any:
     return tokenizer
 
 
+def _load(checkpoint: str) -> tuple[Any, Any]:
+    """Return a checkpoint's text tower and its tokenizer."""
+    from capkit.extractors.hub import checkpoint_file, load_pretrained
+
+    tokenizer_file = checkpoint_file(checkpoint, "tokenizer.json")
+    tower = load_pretrained(checkpoint, _CLASSES)
+    return tower, _load_tokenizer(tokenizer_file, tower.config.max_position_embeddings)
+
+
 def _embed(tower: Any, tokenizer: Any, texts: Sequence[str], device: str) -> np.ndarray:
+    import torch
+
     tower.to(device, torch.bfloat16 if has_bf16(device) else torch.float32)
     batch_size = _BATCH if device == "cpu" else _BATCH_ON_A_GPU
     embeddings = []
@@ -48,14 +60,20 @@ def _embed(tower: Any, tokenizer: Any, texts: Sequence[str], device: str) -> np.
     return torch.nn.functional.normalize(torch.cat(embeddings)).numpy()
 
 
-def embed_texts(checkpoint: str, texts: Sequence[str], device: str = "cpu") -> np.ndarray:
+def embed_texts(checkpoint: str, texts: Sequence[str], device: str = "cpu", fingerprint: str = "") -> np.ndarray:
     """Embed texts in the space of the checkpoint's image embeddings: float32 [texts, width], of unit length.
 
-    The result is kept in the cache.
+    The result is kept in the cache. With the `fingerprint` that a model has of the checkpoint, it is found there
+    without loading the tower, and so without torch.
     """
-    tokenizer_file = checkpoint_file(checkpoint, "tokenizer.json")
-    tower = load_pretrained(checkpoint, _CLASSES)
-    tokenizer = _load_tokenizer(tokenizer_file, tower.config.max_position_embeddings)
+    load = cache(partial(_load, checkpoint))
+    if fingerprint:
+        key = key_of(fingerprint, texts)
+    else:
+        from capkit.extractors.base import fingerprint_of
+
+        tower, tokenizer = load()
+        key = key_of(fingerprint_of(tower), tokenizer.padding["pad_id"], texts)
 
     def is_complete(file: Path) -> bool:
         try:
@@ -63,9 +81,14 @@ def embed_texts(checkpoint: str, texts: Sequence[str], device: str = "cpu") -> n
         except (OSError, ValueError, EOFError):
             return False
 
-    key = key_of(fingerprint_of(tower), tokenizer.padding["pad_id"], texts)
     with cache_entry("texts", f"{key}.npy", is_complete) as (file, is_ready):
         if not is_ready:
+            if not importlib.util.find_spec("transformers"):
+                raise CapkitError(
+                    "A new list of --names needs the full install, with torch. Run it there once, and copy the "
+                    f"cache's `texts` folder to {file.parent}."
+                )
+            embeddings = _embed(*load(), texts, device)
             with atomic(file) as temporary, temporary.open("wb") as out:
-                np.save(out, _embed(tower, tokenizer, texts, device))
+                np.save(out, embeddings)
     return np.load(file)

@@ -18,6 +18,7 @@ from capkit.api import DecodingOptions, LoadedModel, load_model
 from capkit.artifacts.manifest import is_export
 from capkit.config import Kind
 from capkit.errors import CapkitError, some_of
+from capkit.features import take
 from capkit.jobs.inputs import (
     ArchiveInput,
     FailedInput,
@@ -279,22 +280,22 @@ def _update_file(rows: Iterable[Row], out: Path, job: Job, inputs: list[Input]) 
 
 
 def _draw_attention(model: LoadedModel, photo: str, out: Path, decoding: DecodingOptions) -> None:
-    """Draw where the model looked. The caption comes from the chosen runtime, and the attention from torch."""
+    """Draw where the model looked as it wrote a photo's caption."""
     folder = model.pipeline.require_model()
     if is_export(folder):
         raise CapkitError(f"{folder} is an export, which keeps no attention weights. Give the model that it came from.")
 
-    result = model.caption(photo, options=decoding)
+    features = model.features(photo)
+    result = model.caption(take(features, 0), options=decoding)
     if model.config.kinds and model.config.kinds.names(result.kind) and not decoding.as_photo:
         raise CapkitError(
             f"{photo} is no photo, so its caption, {result.text!r}, is not the model's and has no attention to draw. "
             "To see what the model makes of it, pass --as-photo."
         )
 
-    from capkit.models.storage import load_model as load_on_torch
     from capkit.visualization.attention import measure_attention
     from capkit.visualization.drawing import draw_attention
 
-    attention = measure_attention(load_on_torch(folder, has_run=True), model.features(photo), result)
+    attention = measure_attention(model, features, result)
     small_photo = thumbnail(photo, _ATTENTION_PHOTO_SIDE)
     draw_attention(out.resolve(), small_photo, result, attention, with_objects=model.config.architecture.semantics)

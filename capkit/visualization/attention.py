@@ -2,19 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
-from capkit.config import SourceSpec
+from capkit.api import LoadedModel
+from capkit.config import ModelConfig, SourceSpec
 from capkit.decoding.caption import Caption
+from capkit.decoding.controls import neutral_controls, stack_controls
 from capkit.errors import CapkitError
 from capkit.features import Features, Source
-from capkit.models.captioner import Captioner
-from capkit.models.layers import split_heads
-from capkit.runtime.backends.eager import to_tensor
+from capkit.runtime.interface import DECODER_ATTENTION, ENCODER_ATTENTION, Runtime
 
 
 class Place(NamedTuple):
@@ -34,10 +33,12 @@ class Attention:
     received: np.ndarray  # [tokens]: the last encoder layer's, averaged over its heads and all real tokens
 
 
-def _attention_weights(query: Tensor, keys: Tensor, bias: Tensor) -> np.ndarray:
-    """Return one photo's weights [queries, tokens], averaged over the heads of query [1, heads, queries, width]."""
-    scores = query @ keys.mT / math.sqrt(query.shape[-1]) + bias
-    return scores.softmax(-1).mean(1)[0].numpy()
+class _Weights(NamedTuple):
+    """One photo's attention to all its tokens in the model's last layers, averaged over the heads."""
+
+    decoder: np.ndarray  # [the caption's tokens, tokens]
+    encoder: np.ndarray  # [tokens, tokens]
+    bias: np.ndarray  # [1, 1, 1, tokens], which is 0 where a token is real
 
 
 def _place_of(spec: SourceSpec, source: Source, token: int) -> Place | None:
@@ -72,44 +73,63 @@ def _find_places(sources: tuple[SourceSpec, ...], features: Features) -> dict[in
     return places
 
 
-def _record_inputs(
-    model: Captioner, features: Features, token_ids: tuple[int, ...], modules: list[nn.Module]
-) -> dict[nn.Module, tuple[Tensor, ...]]:
-    """Run the model on a caption, and return what each of these modules was called with."""
-    inputs: dict[nn.Module, tuple[Tensor, ...]] = {}
-    hooks = [module.register_forward_pre_hook(inputs.__setitem__) for module in modules]
-    ids = torch.tensor([token_ids])
+def _read_weights(runtime: Runtime, config: ModelConfig, features: Features, token_ids: tuple[int, ...]) -> _Weights:
+    """Make a runtime write these tokens, and read the weights that its graphs output."""
+    controls = stack_controls([neutral_controls(config)])
+    controls.prefix[0, : len(token_ids)] = token_ids
+    runtime.give_features(features, config.sources)
+    runtime.encode()
+    by_encoder, bias = runtime.read(ENCODER_ATTENTION, "memory_bias")
+    by_token = []
+    for _ in token_ids:
+        runtime.step(controls)
+        [by_beam] = runtime.read(DECODER_ATTENTION)
+        by_token.append(by_beam[0, :, 0].mean(0))
+    return _Weights(np.stack(by_token), by_encoder[0].mean(0), bias)
+
+
+def _compute_weights(folder: Path, features: Features, token_ids: tuple[int, ...]) -> _Weights:
+    """Run a model in torch. Its fused attention gives no weights, so they are computed from each layer's inputs."""
+    import torch
+
+    from capkit.models.layers import split_heads
+    from capkit.models.storage import load_model
+    from capkit.runtime.backends.eager import to_tensor
+
+    model = load_model(folder, has_run=True)
+    self_attention: Any = model.encoder.layers[-1].attention
+    cross_attention = model.decoder_layers[-1].cross_attention
+    inputs: dict[torch.nn.Module, tuple[torch.Tensor, ...]] = {}
+    for module in (self_attention, cross_attention):
+        module.register_forward_pre_hook(inputs.__setitem__)
     tensors = {name: source.map(to_tensor) for name, source in features.items()}
-    try:
-        model.teacher_force(tensors, ids, torch.tensor([0]))
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return inputs
+    model.teacher_force(tensors, torch.tensor([token_ids]), torch.tensor([0]))
+    word_states, memory_keys, _, bias = inputs[cross_attention]
+
+    def weights(query: torch.Tensor, keys: torch.Tensor) -> np.ndarray:
+        scores = query @ keys.mT / math.sqrt(query.shape[-1]) + bias
+        return scores.softmax(-1)[0].mean(0).numpy()
+
+    word_query = split_heads(cross_attention.query(word_states), cross_attention.head_width)
+    projected = self_attention.query_key_value(inputs[self_attention][0])
+    query, keys, _ = split_heads(projected, self_attention.head_width).chunk(3, dim=1)
+    return _Weights(weights(word_query, memory_keys), weights(query, keys), bias.numpy())
 
 
-@torch.no_grad()
-def measure_attention(model: Captioner, features: Features, caption: Caption) -> Attention:
+def measure_attention(model: LoadedModel, features: Features, caption: Caption) -> Attention:
     """Measure a model's attention as it writes a caption. `features` are one photo's, with a batch axis.
 
-    The model's fused attention does not give its weights, so they are computed again from each layer's inputs.
+    The model must have written that caption already, and no other thread may be using it.
     """
-    places = _find_places(model.config.extractor.sources, features) if model.config.extractor else {}
+    config = model.config
+    places = _find_places(config.extractor.sources, features) if config.extractor else {}
     if not places:
         raise CapkitError("This model reads neither regions nor a grid, so its attention has no place in the photo.")
-    encoder_attention = model.encoder.layers[-1].get_submodule("attention")
-    cross_attention = model.decoder_layers[-1].cross_attention
-    inputs = _record_inputs(model, features, caption.token_ids, [encoder_attention, cross_attention])
-
-    word_states, keys, _, bias = inputs[cross_attention]
-    query = split_heads(cross_attention.query(word_states), cross_attention.head_width)
-    by_word = _attention_weights(query, keys, bias)[-len(caption.words) :]  # a cue before them is no word
-
-    architecture = model.config.architecture
-    projected = encoder_attention.get_submodule("query_key_value")(inputs[encoder_attention][0])
-    query, keys, _ = split_heads(projected, architecture.width // architecture.heads).chunk(3, dim=1)
-    is_real = (bias == 0).flatten().numpy()
-    received = _attention_weights(query, keys, bias)[is_real].mean(0)
-
+    if model.runtime.has_buffer(DECODER_ATTENTION):  # which saves importing torch
+        weights = _read_weights(model.runtime, config, features, caption.token_ids)
+    else:
+        weights = _compute_weights(model.pipeline.require_model(), features, caption.token_ids)
     tokens = list(places)
+    by_word = weights.decoder[-len(caption.words) :]  # a cue before them is no word
+    received = weights.encoder[weights.bias.flatten() == 0].mean(0)
     return Attention(list(places.values()), by_word[:, tokens], received[tokens])

@@ -1,14 +1,15 @@
 """Draw each word with its probability, its heat map and its three most attended places, as in LREGT's figure 2."""
 
 import math
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
-from PIL import Image
+from PIL import Image, ImageOps
 
 from capkit.decoding.caption import Caption
 from capkit.utils.files import atomic
@@ -17,10 +18,16 @@ from capkit.visualization.attention import Attention, Place
 _COLOURS = ("#ff2020", "#2060ff", "#00c000")  # most attended first
 _LINE_WIDTH = 1.8
 _COLUMNS = 5
-_PANEL_INCHES = 2
 _OBJECTS_SHOWN = 10
 _HEAT_SIDE = 28  # cells along a side of a heat map
 _GRID_SIDE = 7
+_HEAT_OPACITY = 0.55
+_DPI = 100
+# Sizes in pixels. They are fixed, since matplotlib's own layout draws everything twice.
+_PANEL_WIDTH = 200
+_MARGIN = 5
+_TITLE_HEIGHT = 30
+_BARS_HEIGHT = 200
 
 
 def _coverage(place: Place) -> np.ndarray:
@@ -45,37 +52,39 @@ def heat_map(places: list[Place], weights: np.ndarray) -> np.ndarray:
     return heat / max(float(heat.max()), 1e-12)
 
 
-def _outline(patches: np.ndarray) -> np.ndarray:
-    """Return the edges between covered and uncovered patches: [edges, 2 ends, x and y], as shares of the sides."""
-    padded = np.pad(patches, 1)
+def _outline(place: Place) -> np.ndarray:
+    """Return a place's edges: [edges, 2 ends, x and y], as shares of the photo's sides."""
+    if place.patches is None:
+        left, top, right, bottom = place.box
+        return np.array(list(pairwise([(left, top), (right, top), (right, bottom), (left, bottom), (left, top)])))
+    padded = np.pad(place.patches, 1)
     edges = []
     for row, column in np.argwhere(padded[1:-1, 1:] != padded[1:-1, :-1]):
         edges.append([(column, row), (column, row + 1)])
     for row, column in np.argwhere(padded[1:, 1:-1] != padded[:-1, 1:-1]):
         edges.append([(column, row), (column + 1, row)])
-    return np.array(edges) / len(patches)
+    return np.array(edges) / len(place.patches)
 
 
-def _draw_place(axes: Axes, place: Place, size: np.ndarray, colour: str) -> None:
-    if place.patches is not None:
-        axes.add_collection(LineCollection(list(_outline(place.patches) * size), colors=colour, linewidths=_LINE_WIDTH))
-        return
-    top_left, bottom_right = place.box.reshape(2, 2) * size
-    width, height = bottom_right - top_left
-    axes.add_patch(Rectangle(tuple(top_left), width, height, fill=False, color=colour, linewidth=_LINE_WIDTH))
-
-
-def _draw_word(axes: Axes, photo: Image.Image, places: list[Place], weights: np.ndarray) -> None:
-    extent = (0, photo.width, photo.height, 0)
-    axes.imshow(photo, extent=extent)
-    heat = heat_map(places, weights)
+def _with_heat(photo: Image.Image, places: list[Place], weights: np.ndarray) -> Image.Image:
+    heat = Image.fromarray(heat_map(places, weights))
     is_plain_grid = all(place.label is None and place.patches is None for place in places)
     if is_plain_grid:  # one value for each cell, which is then drawn smoothly and not as squares
-        heat = np.asarray(Image.fromarray(heat).resize((_GRID_SIDE, _GRID_SIDE), Image.Resampling.BOX))
-    axes.imshow(heat, "inferno", alpha=0.55, vmin=0, extent=extent, interpolation="bicubic")
+        heat = heat.resize((_GRID_SIDE, _GRID_SIDE), Image.Resampling.BOX)
+    smooth = np.asarray(heat.resize(photo.size, Image.Resampling.BICUBIC))
+    colours = Image.fromarray(colormaps["inferno"](smooth, bytes=True)).convert("RGB")
+    return Image.blend(photo, colours, _HEAT_OPACITY)
+
+
+def _draw_word(axes: Axes, corner: np.ndarray, photo: Image.Image, places: list[Place], weights: np.ndarray) -> None:
+    """Draw one word's heat and places on the photo, whose top left corner goes to `corner`."""
+    left, top = corner
+    extent = (left, left + photo.width, top + photo.height, top)
+    axes.imshow(_with_heat(photo, places, weights), extent=extent, interpolation="none")
     most_attended = list(zip(np.argsort(-weights), _COLOURS, strict=False))
     for token, colour in reversed(most_attended):  # the first lies on top
-        _draw_place(axes, places[token], np.array(photo.size), colour)
+        edges = corner + _outline(places[token]) * photo.size
+        axes.add_collection(LineCollection(list(edges), colors=colour, linewidths=_LINE_WIDTH), autolim=False)
 
 
 def _draw_objects(axes: Axes, attention: Attention) -> None:
@@ -89,20 +98,26 @@ def _draw_objects(axes: Axes, attention: Attention) -> None:
 
 def draw_attention(path: Path, photo: Image.Image, caption: Caption, attention: Attention, with_objects: bool) -> None:
     """Write a picture with a panel for each word, in the format that `path` names. `photo` should be a thumbnail."""
-    word_rows = math.ceil(len(caption.words) / _COLUMNS)
-    aspect = min(max(photo.height / photo.width, 0.3), 2)
-    row_inches = [_PANEL_INCHES * aspect + 0.35] * word_rows  # with room for a title
-    if with_objects:
-        row_inches.append(_PANEL_INCHES)
-    figure = Figure(figsize=(_PANEL_INCHES * _COLUMNS, sum(row_inches) + 0.4), layout="constrained")
-    panels = figure.add_gridspec(len(row_inches), _COLUMNS, height_ratios=row_inches)
-    figure.suptitle(caption.text, parse_math=False)
+    photo = ImageOps.contain(photo.convert("RGB"), (_PANEL_WIDTH - 2 * _MARGIN, 2 * _PANEL_WIDTH))
+    panel_height = _TITLE_HEIGHT + photo.height + _MARGIN
+    width = _COLUMNS * _PANEL_WIDTH
+    height = _TITLE_HEIGHT + math.ceil(len(caption.words) / _COLUMNS) * panel_height + with_objects * _BARS_HEIGHT
+    figure = Figure(figsize=(width / _DPI, height / _DPI))
+    axes = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0))  # in pixels from the top left
+    axes.set_axis_off()
+
+    def write_above(text: str, x: float, y: float, size: int) -> None:
+        axes.text(x, y - 2 * _MARGIN, text, fontsize=size, horizontalalignment="center", parse_math=False)
+
+    write_above(caption.text, width / 2, _TITLE_HEIGHT, size=12)
     for index, (word, log_prob) in enumerate(zip(caption.words, caption.word_log_probs, strict=True)):
-        axes = figure.add_subplot(panels[divmod(index, _COLUMNS)])
-        _draw_word(axes, photo, attention.places, attention.by_word[index])
-        axes.set_title(f"{word}  {math.exp(log_prob):.2f}", fontsize=11, parse_math=False)
-        axes.set_axis_off()
+        row, column = divmod(index, _COLUMNS)
+        centre = (column + 0.5) * _PANEL_WIDTH
+        top = 2 * _TITLE_HEIGHT + row * panel_height
+        write_above(f"{word}  {math.exp(log_prob):.2f}", centre, top, size=11)
+        _draw_word(axes, np.array([centre - photo.width // 2, top]), photo, attention.places, attention.by_word[index])
     if with_objects:
-        _draw_objects(figure.add_subplot(panels[word_rows, :]), attention)
+        bars_box = (0.06, _TITLE_HEIGHT / height, 0.92, (_BARS_HEIGHT - 2 * _TITLE_HEIGHT) / height)
+        _draw_objects(figure.add_axes(bars_box), attention)
     with atomic(path) as temporary:
-        figure.savefig(temporary, format=path.suffix[1:].lower(), dpi=100)
+        figure.savefig(temporary, format=path.suffix[1:].lower(), dpi=_DPI)

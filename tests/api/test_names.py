@@ -141,9 +141,9 @@ def test_a_user_adds_names_without_training(caption_command, photos, text_tower,
     file = tmp_path / "names.txt"
     file.write_text("\ufeff# My goods\r\nEvergreen 3000 = a lawn,\r\n\r\n", encoding="utf-8", newline="")
     arguments = [photos["green"], photos["blue"], "--names", file, "--format=jsonl"]
-    embed = mock.Mock(side_effect=text_tower)
+    embed = mock.Mock(side_effect=lambda tower, tokenizer, texts, device: text_tower(tower, texts))
     for _ in range(2):
-        with mock.patch("capkit.extractors.text_tower.embed_texts", embed):
+        with mock.patch.multiple("capkit.extractors.text_tower", _load=lambda checkpoint: (None, None), _embed=embed):
             green, blue = map(json.loads, caption_command(*arguments).succeeded().splitlines())
         assert "Evergreen 3000" in green["caption"]
         assert green["keywords"][0] == "Evergreen 3000"

@@ -8,11 +8,15 @@ from unittest import mock
 import pytest
 from msgspec.structs import replace
 
+from capkit.decoding.controls import Cue
+from capkit.decoding.flaws import REPEAT_PENALTY
 from capkit.decoding.options import DecodingOptions
-from capkit.decoding.steering import REPEAT_PENALTY, Steering, really_differ
+from capkit.decoding.search import Beam
+from capkit.decoding.steering import Steering, really_differ
 from capkit.decoding.task import DecodingTask
 from capkit.errors import PhotoError
 from capkit.features import random_features, take
+from capkit.text.english import grammar_slips
 from capkit.text.vocabulary import END, SPECIAL_TOKENS, UNKNOWN, Vocabulary
 from tests.decoding.test_search import log_probs_after, with_bias
 from tests.support import SOURCES, eager, search, tiny_model
@@ -37,7 +41,7 @@ def worded_model(**switches):
 
 
 def every_beam(steering):
-    return steering._search_past_flaws(steering._controls())
+    return steering._search_past_flaws(steering._controls, all_beams=True)
 
 
 def steer(runtime, config, features, options, all_beams=False):
@@ -203,6 +207,34 @@ def test_a_caption_is_not_about_a_thing_that_the_photo_rules_out():
     steering = Steering(model.config, Vocabulary(IDS), task.plain_rules, None, wrong_subjects=[IDS["cat"], IDS["dog"]])
     [[beam]] = task._run_plans(runtime, [steering.plan()])
     assert beam.ids[0] == IDS["london"]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_a_slip_of_grammar_is_passed_over_within_the_first_search(device):
+    model = with_bias(worded_model(), {IDS["cat"]: 3, END: -30})
+    features = random_features(SOURCES, 2)
+    runtime = eager(model, 16)
+    ranked = [[best, *best.alternatives] for best in search(runtime, model.config, features, all_beams=True)]
+    assert all(grammar_slips(captions[0].words) for captions in ranked)
+    expected = [next(caption for caption in captions if not grammar_slips(caption.words)) for captions in ranked]
+
+    spy = mock.Mock(wraps=runtime, batch=2, device=device)
+    found = steer(spy, replace(model.config, plain_grammar=True), features, [DecodingOptions()] * 2)
+    assert [caption.text for caption in found] == [caption.text for caption in expected]
+    assert spy.encode.call_count == 1
+
+
+def test_the_search_passes_over_a_beam_whose_closing_text_is_garbled():
+    config = worded_model(max_length=6).config
+    taught = Cue(token_id=7, penalties={}, closing_ids=[5, 6])
+    plan = Steering(config, Vocabulary(IDS), DecodingTask(config).plain_rules, taught).plan()
+    garbled, whole = (Beam([taught.token_id, *ids], [0.0] * 4, 0.0) for ids in ([5, 6, 6], [4, 5, 6]))
+    query = next(plan)
+    assert (query.controls.ending_penalties == 0).nonzero()[0].tolist() == [6]
+    assert not query.accepts(garbled)
+    with pytest.raises(StopIteration) as finished:
+        plan.send([garbled, whole])
+    assert finished.value.value == [whole]
 
 
 def test_a_mixed_batch_equals_its_rows_alone():

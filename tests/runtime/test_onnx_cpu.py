@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 from capkit.artifacts.manifest import Export
-from capkit.decoding.search import run_search
+from capkit.decoding.search import best_has_ended, run_search
 from capkit.errors import CapkitError
 from capkit.features import random_features, take
 from capkit.runtime.backends.onnx import OnnxCpuRuntime, even_shares
 from capkit.runtime.interface import BEAM_STATE
+from tests.support import all_have_ended
 
 PHOTOS = 7
 
@@ -78,7 +79,7 @@ def test_a_search_stops_each_photo_when_it_is_done(export, all_beams):
     runtime = open_on(export, cores=2)
     runtime.finished = lambda: runtime.read("position")[0][:, None] >= ends
     give_photos(runtime, export)
-    run_search(runtime, export.manifest.model.architecture.max_length, all_beams)
+    run_search(runtime, export.manifest.model.architecture.max_length, all_have_ended if all_beams else best_has_ended)
     np.testing.assert_array_equal(runtime.read("position")[0], ends[:, -1 if all_beams else 0])
 
 

@@ -10,12 +10,16 @@ from msgspec.structs import replace
 from PIL import Image
 from torch.nn.functional import scaled_dot_product_attention
 
-from capkit.config import SourceSpec, read_config
+import capkit
+from capkit.api import LoadedModel
+from capkit.config import BUNDLED_MODEL, SourceSpec, read_config
 from capkit.decoding.caption import Caption
-from capkit.features import random_features
+from capkit.features import random_features, take
+from capkit.models.storage import save_model
+from capkit.runtime.pipeline import Pipeline
 from capkit.visualization.attention import measure_attention
 from capkit.visualization.drawing import draw_attention, heat_map
-from tests.support import tiny_model
+from tests.support import eager, tiny_model
 
 WORDS = ("w4", "w9", "w5")
 CAPTION = Caption("w4 w9 w5", -3, WORDS, (-1, -1, -1), token_ids=(4, 9, 5))
@@ -23,13 +27,14 @@ POOLED = SourceSpec("pooled", 1, 12)
 
 
 @pytest.fixture
-def model_of(sample_model):
-    """Make a random model that reads these sources from an extractor."""
+def model_of(sample_model, tmp_path):
+    """Load a random model that reads these sources from an extractor."""
 
     def make(*sources):
         model = tiny_model(sources=sources)
-        model.config = replace(model.config, extractor=replace(read_config(sample_model).extractor, sources=sources))
-        return model
+        save_model(model, tmp_path)
+        config = replace(model.config, extractor=replace(read_config(sample_model).extractor, sources=sources))
+        return LoadedModel(config, Pipeline(None, tmp_path), eager(model, beam=1))
 
     return make
 
@@ -61,6 +66,20 @@ def test_the_weights_are_those_of_the_models_own_attention(model_of):
     np.testing.assert_allclose(attention.received, last_encoder_layer[:8, 1:8].mean(0), atol=1e-6)
     assert np.ptp(attention.by_word) > 0.005  # so uniform weights would not pass
     np.testing.assert_allclose(attention.places[5].box * 3, [2, 1, 3, 2])
+
+
+def test_int8_graphs_give_the_weights_that_torch_computes():
+    on_onnx = capkit.load(BUNDLED_MODEL, "onnx", device="cpu", precision="int8", features_only=True)
+    on_torch = capkit.load(BUNDLED_MODEL, "torch", device="cpu", features_only=True)
+    features = random_features(on_onnx.config.sources, 1)
+    [_, grid] = on_onnx.config.extractor.sources
+    features["grid"] = features["grid"]._replace(patches=np.eye(grid.tokens, grid.patches, dtype=bool)[None])
+    caption = on_onnx.caption(take(features, 0), as_photo=True)
+    with mock.patch("capkit.models.storage.load_model", side_effect=AssertionError("it needs no torch")):
+        found = measure_attention(on_onnx, features, caption)
+    expected = measure_attention(on_torch, features, caption)
+    for ours, theirs in ((found.by_word, expected.by_word), (found.received, expected.received)):
+        assert np.linalg.norm(ours - theirs) < 0.2 * np.linalg.norm(theirs - theirs.mean(0))
 
 
 def test_a_merged_token_heats_and_outlines_just_its_patches(model_of, tmp_path):

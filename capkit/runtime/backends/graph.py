@@ -65,13 +65,13 @@ class HostDevice(Device):
     kind = "cpu"
 
     def __init__(self) -> None:
-        self._blocks: list[np.ndarray] = []
+        self._blocks: dict[int, memoryview] = {}  # by address
 
     def allocate(self, size: int) -> int:
-        block = np.zeros(size + _CACHE_LINE, np.uint8)  # pages cost nothing until they are touched
-        self._blocks.append(block)
-        padding = -block.ctypes.data % _CACHE_LINE
-        return block.ctypes.data + padding
+        padded = np.zeros(size + _CACHE_LINE, np.uint8)  # pages cost nothing until they are touched
+        block = padded[-padded.ctypes.data % _CACHE_LINE :]
+        self._blocks[block.ctypes.data] = block.data
+        return block.ctypes.data
 
     def copy(self, source: int, target: int, size: int) -> None:
         """Copy `size` bytes from one address to another."""
@@ -79,11 +79,11 @@ class HostDevice(Device):
 
     def upload(self, copies: Copies) -> None:
         for address, array in copies.items():
-            ctypes.memmove(address, array.ctypes.data, array.nbytes)
+            self._blocks[address][: array.nbytes] = array.data.cast("B")
 
     def download(self, copies: Copies) -> None:
         for address, array in copies.items():
-            ctypes.memmove(array.ctypes.data, address, array.nbytes)
+            array.data.cast("B")[:] = self._blocks[address][: array.nbytes]
 
 
 Launch = Callable[[], None]
