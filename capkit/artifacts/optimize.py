@@ -48,7 +48,7 @@ def _fold_kept_weights(model: ir.Model) -> None:
         if weights.isdisjoint(inputs) or len(node.outputs) > 1 or not all(value.is_initializer() for value in inputs):
             continue
         evaluator = ReferenceEvaluator(ir.to_proto(node), opsets=dict(graph.opset_imports))
-        [array] = evaluator.run(None, {value.name: passes.constant_of(value) for value in inputs})
+        [array] = evaluator.run(None, {str(value.name): passes.constant_of(value) for value in inputs})
         [folded] = node.outputs
         weight = ir.Value(name=folded.name, shape=folded.shape, type=folded.type)
         weight.const_value = ir.tensor(array, name=folded.name)

@@ -63,8 +63,8 @@ def _try_torch(on_gpu: bool) -> None:
     device = torch_device(_first_gpu()) if on_gpu else "cpu"
     import torch
 
-    product = torch.tensor(PROBE_INPUT, device=device) @ torch.tensor(PROBE_WEIGHT, device=device)
-    require_probe_result("torch", (product + product.max()).tolist())
+    matmul = torch.tensor(PROBE_INPUT, device=device) @ torch.tensor(PROBE_WEIGHT, device=device)
+    require_probe_result("torch", (matmul + matmul.max()).tolist())
 
 
 def _try_onnx(on_gpu: bool) -> None:
