@@ -23,7 +23,7 @@ from capkit.runtime.backends.cuda import CudaDevice
 from capkit.runtime.backends.trt import TrtRuntime, tensorrt_errors
 from capkit.runtime.interface import Runtime
 from capkit.utils.display import printable_lines
-from capkit_export.child_process import run_module
+from capkit_export.engine import run_module
 from capkit_export.tensorrt_api import open_tensorrt
 
 TIMED_RUNS = 21

@@ -55,7 +55,7 @@ def kind_probabilities(classifier: KindClassifier, pooled: np.ndarray) -> list[P
     weights = np.frombuffer(classifier.weights, "<f2").reshape(len(KINDS), -1).astype(np.float32)
     tokens = np.asarray(pooled, np.float32)
     lengths = np.sqrt(np.vecdot(tokens, tokens)) + 1e-12
-    # A matrix product would wake BLAS's threads, which then spin on the cores that the model needs.
+    # A matmul would wake BLAS's threads, which then spin on the cores that the model needs.
     logits = np.vecdot(tokens, weights) / lengths + classifier.biases
     odds = np.exp(logits - logits.max(axis=1, keepdims=True))
     probabilities = odds / odds.sum(axis=1, keepdims=True)

@@ -74,8 +74,6 @@ class DecodingOptions:
         object.__setattr__(self, "prefix", _tidy_prefix(self.prefix))
         _require_count("--min-words", self.min_words)
         _require_count("--max-words", self.max_words)
-        if self.alternatives is True:
-            raise CapkitError("alternatives takes the number of captions, such as alternatives=3, and not True.")
         _require_count("--alternatives", self.alternatives)
         if self.alternatives and self.alternatives > MAX_ALTERNATIVES:
             raise CapkitError(f"--alternatives gives up to {MAX_ALTERNATIVES} captions, not {self.alternatives}.")

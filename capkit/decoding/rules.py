@@ -188,13 +188,13 @@ class RuleMaker:
             raise CapkitError(
                 f"This model's captions have up to {self._longest} words, so --prefix leaves it no room. Shorten it."
             )
-        fewest = max(1, (options.min_words or 0) - typed)
-        if fewest > room:
+        min_words = max(1, (options.min_words or 0) - typed)
+        if min_words > room:
             raise CapkitError(
                 f"This model writes up to {typed + room} words, so --min-words {options.min_words} is too many."
             )
-        most = room if options.max_words is None else min(room, options.max_words - typed)
-        return prefix_length + fewest, prefix_length + most
+        max_words = room if options.max_words is None else min(room, options.max_words - typed)
+        return prefix_length + min_words, prefix_length + max_words
 
     def _make(self, options: DecodingOptions) -> Rules:
         if options.as_photo and not self._tells_kinds:

@@ -25,8 +25,8 @@ def unit(vectors: np.ndarray) -> np.ndarray:
 def describe(pooled: np.ndarray, name_logits: np.ndarray, mean_photo: np.ndarray) -> np.ndarray:
     """Return a unit vector [width + names] for a photo, from its pooled token and the logits of the bank's names.
 
-    The product of two is the mean of two similarities: the cosine of the centred pooled tokens, which tells one shoe
-    from another, and the Bhattacharyya coefficient of the names' probabilities, which ignores the background.
+    The dot product of two is the mean of two similarities: the cosine of the centred pooled tokens, which tells one
+    shoe from another, and the Bhattacharyya coefficient of the names' probabilities, which ignores the background.
     """
     appearance = unit(unit(np.nan_to_num(np.asarray(pooled, np.float32))) - mean_photo)
     names = unit(np.exp((name_logits - name_logits.max()) * _SOFTENING / 2))
@@ -62,7 +62,7 @@ class ScopeChooser:
 
     def choose(self, pooled: np.ndarray, name_logits: np.ndarray, has_name: bool) -> Cue | None:
         """Return a photo's cue, or None if it gets an ordinary caption. `has_name` says that this would have a name."""
-        # A matrix product would wake BLAS's threads, which then spin on the cores that the model needs.
+        # A matmul would wake BLAS's threads, which then spin on the cores that the model needs.
         similarities = np.vecdot(self._prototypes, describe(pooled, name_logits, self._mean_photo))
         nearest = self._cues[self._subject_of_prototype[similarities.argmax()]]
         if similarities.max() >= MIN_SIMILARITY:

@@ -10,6 +10,7 @@ from urllib.parse import quote, unquote
 import liwc
 
 from capkit.errors import CapkitError
+from capkit.text.english import repeated_trigrams
 from capkit.text.tokenizer import tokenize
 from capkit.utils.files import read_text
 
@@ -30,9 +31,7 @@ def ends_badly(caption: str) -> bool:
 
 def repeats_itself(caption: str) -> bool:
     """Whether some three words in a row occur twice."""
-    words = tokenize(caption)
-    trigrams = list(zip(words, words[1:], words[2:], strict=False))
-    return len(set(trigrams)) < len(trigrams)
+    return bool(repeated_trigrams(tokenize(caption)))
 
 
 def _escape(text: str) -> str:

@@ -34,8 +34,8 @@ class StackedLinear(nn.Module):
         self.bias = nn.Parameter(torch.zeros(streams, outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        product = x @ self.weight.mT
-        return product + self.bias[:, None].to(product.dtype)  # under autocast, the bias alone is float32
+        projected = x @ self.weight.mT
+        return projected + self.bias[:, None].to(projected.dtype)  # under autocast, the bias alone is float32
 
 
 class StackedNorm(nn.Module):
@@ -107,12 +107,12 @@ class Block(nn.Module):
     def _forward_wide(self, x: Tensor) -> Tensor:
         """Run half-precision weights on a float32 input that may be far outside their range, as DLGM's output is.
 
-        ReLU commutes with a positive scale. So each row is shrunk to at most 1 for the products, and scaled back after.
+        ReLU commutes with a positive scale. So each row is shrunk to at most 1 for the matmuls, and scaled back after.
         """
         half = self.up.weight.dtype
         scale = x.abs().amax(-1, keepdim=True).clamp(min=1)
-        shrunk_product = linear((x / scale).to(half), self.up.weight)
+        shrunk_matmul = linear((x / scale).to(half), self.up.weight)
         shrunk_bias = (self.up.bias.float() / scale).to(half)
-        hidden = relu(shrunk_product + shrunk_bias)
+        hidden = relu(shrunk_matmul + shrunk_bias)
         total = x + linear(hidden, self.down.weight).float() * scale + self.down.bias.float()
         return layer_norm(total, x.shape[-1:], self.norm.weight.float(), self.norm.bias.float()).to(half)

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 ARTICLES = ("a", "an", "the")
@@ -77,6 +78,12 @@ def plurals(word: str) -> set[str]:
     return guesses - FUNCTION_WORDS  # "as" is not the plural of "a"
 
 
+def repeated_trigrams(words: Sequence[str]) -> list[tuple[str, str, str]]:
+    """Return the runs of three words that occur again, once for each repeat."""
+    counts = Counter(zip(words, words[1:], words[2:], strict=False))
+    return [trigram for trigram, count in counts.items() for _ in range(count - 1)]
+
+
 def grammar_slips(words: Sequence[str]) -> list[str]:
     """Return the word to blame for each slip that captioners make.
 
@@ -87,10 +94,8 @@ def grammar_slips(words: Sequence[str]) -> list[str]:
     for left, right in itertools.pairwise(words):
         if left == right or (left, right) == ("it", "'s") or (left == "a" and article_for(right) == "an"):
             slips.append(left)
-    triples = list(zip(words, words[1:], words[2:], strict=False))
-    for place, triple in enumerate(triples):
-        if triple in triples[:place]:
-            slips.append(next((word for word in triple if word not in FUNCTION_WORDS), triple[0]))
+    for trigram in repeated_trigrams(words):
+        slips.append(next((word for word in trigram if word not in FUNCTION_WORDS), trigram[0]))
     return slips
 
 

@@ -58,7 +58,7 @@ def test_keywords_are_options(model, rows):
     expected = model.caption(rows[0], options=options)
     assert model.caption(rows[0], max_words=4, alternatives=2) == expected
     assert model.caption(rows[0], options=options, style="sentence").text == "The Box is red."
-    with pytest.raises(CapkitError, match="alternatives=3"):
+    with pytest.raises(CapkitError, match="whole number"):
         model.caption(rows[0], alternatives=True)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from capkit_export.child_process import run_module
+from capkit_export.engine import run_module
 from capkit_export.tensorrt_api import TensorRTError
 
 

@@ -139,3 +139,12 @@ def test_an_export_copies_the_caches_graphs(toy_run, toy_set, tmp_path, new_cach
     tracing.assert_not_called()
     found = capkit.load(export.folder, device="cpu").caption(photos)
     assert [caption.text for caption in found] == [caption.text for caption in expected]
+
+
+@pytest.mark.slow
+def test_int8_attention_is_fused_with_one_beam_and_one_head(cli, tmp_path):
+    """The exporter may drop what it does to an axis of length 1."""
+    save_model(tiny_model(encoder_layers=1, decoder_layers=1, heads=1), tmp_path / "model")
+    cli("export", "--model", tmp_path / "model", "--out", tmp_path / "out", "--precision=int8", "--beam=1").succeeded()
+    step = onnx.load(tmp_path / "out/int8/step.onnx", load_external_data=False)
+    assert "DecoderMaskedMultiHeadAttention" in {node.op_type for node in step.graph.node}
