@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from capkit.config import ExtractorSpec, Name
-from capkit.extractors.text_tower import embed_texts
 from capkit.text.english import plural_of
 from capkit.text.names import prompt_for
 
@@ -28,6 +27,8 @@ def _as_name(text: str) -> Name:
 
 def embed_own_names(entries: tuple[str, ...], extractor: ExtractorSpec | None) -> OwnNames:
     """Embed each "NAME" or "NAME = DESCRIPTION". The text tower reads the description, if there is one."""
+    from capkit.extractors.text_tower import embed_texts
+
     assert extractor  # only a model with an extractor gets a bank
     names = []
     prompts = []
