@@ -8,21 +8,7 @@ from starlette.responses import Response
 
 from capkit.decoding.caption import Caption
 
-# Each error's `code`, by its status.
-_CODES = {
-    400: "bad_request",
-    401: "invalid_api_key",
-    403: "forbidden",
-    404: "not_found",
-    405: "method_not_allowed",
-    408: "upload_stalled",
-    413: "request_too_large",
-    415: "unsupported_image",
-    422: "unprocessable",
-    429: "rate_limit_exceeded",
-    500: "server_error",
-    503: "unavailable",
-}
+_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}  # those that OpenAI's clients know, by status
 
 
 class Captioned(msgspec.Struct, kw_only=True, omit_defaults=True):
