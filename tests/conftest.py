@@ -18,6 +18,7 @@ os.environ.setdefault("TRITON_INTERPRET", "0" if gpus() else "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 SAMPLES = Path(__file__).parent / "formats" / "release_0_2_0"
+LATEST_SAMPLES = SAMPLES.with_name("release_0_3_0")  # the same model and its export, in today's formats
 
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
@@ -131,7 +132,7 @@ def toy_export(cli, toy_run, toy_export_faults, tmp_path_factory):
 @pytest.fixture(scope="session")
 def sample_export():
     """A committed export, which needs no torch. It captions `sample_photos` by their colour. Do not write to it."""
-    return SAMPLES / "export"
+    return LATEST_SAMPLES / "export"
 
 
 @pytest.fixture(scope="session")
@@ -149,7 +150,13 @@ def sample_photos():
 @pytest.fixture(scope="session")
 def sample_model():
     """The model of `sample_export`. It needs `sample_weights` as --weights. Do not write to it."""
-    return SAMPLES / "model"
+    return LATEST_SAMPLES / "model"
+
+
+@pytest.fixture(scope="session")
+def sample_store():
+    """The features of `sample_photos`. Do not write to it."""
+    return SAMPLES / "features.h5"
 
 
 @pytest.fixture(scope="session")

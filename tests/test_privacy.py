@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.conftest import SAMPLES
+from tests.conftest import LATEST_SAMPLES, SAMPLES
 from tests.isolation import IsolatedMachine
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "caption_with_onnx_runtime.py"
-EXPORT = SAMPLES / "export"
+EXPORT = LATEST_SAMPLES / "export"
 PHOTO = SAMPLES / "photos" / "00-red.png"
 PROGRAMS = {
     "command": ["-m", "capkit", "caption", PHOTO, "--model", EXPORT, "--device=cpu"],

@@ -31,9 +31,9 @@ def model(sample_model):
 
 
 @pytest.fixture(scope="module")
-def rows(sample_model, sample_photos):
+def rows(sample_store, sample_photos):
     """The features of squares that the model calls red, green, blue, yellow, and so on."""
-    store = FeatureStore(sample_model.parent / "features.h5")
+    store = FeatureStore(sample_store)
     return [store[photo.name] for photo in sorted(sample_photos.glob("*.png"))[: len(MIXED)]]
 
 

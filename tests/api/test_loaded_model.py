@@ -35,8 +35,8 @@ def features(model, blue):
     return take(model.features(blue), 0)
 
 
-def test_every_form_of_a_photo_gives_one_caption(model, blue, sample_export):
-    stored = FeatureStore(sample_export.parent / "features.h5")[blue.name]
+def test_every_form_of_a_photo_gives_one_caption(model, blue, sample_store):
+    stored = FeatureStore(sample_store)[blue.name]
     content = blue.read_bytes()
     with Image.open(blue) as image, blue.open("rb") as file:
         forms = [blue, str(blue), content, bytearray(content), file, io.BytesIO(content), image]

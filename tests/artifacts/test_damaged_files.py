@@ -98,8 +98,8 @@ def test_a_graph_cannot_read_weights_from_outside_its_folder(cli, export, edit_j
         _require_own_weights(path, [export / "fp32/step.weights"])
 
 
-def test_a_store_that_is_cut_off_newer_or_linked_elsewhere_is_refused(sample_model, tmp_path):
-    store = sample_model.parent / "features.h5"
+def test_a_store_that_is_cut_off_newer_or_linked_elsewhere_is_refused(sample_store, tmp_path):
+    store = sample_store
     copy = tmp_path / "store.h5"
     copy.write_bytes(store.read_bytes()[:-1000])
     with pytest.raises(CapkitError, match="damaged"):

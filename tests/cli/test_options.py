@@ -14,7 +14,7 @@ import pytest
 import typer.main
 
 from capkit.cli.app import app
-from tests.conftest import SAMPLES
+from tests.conftest import LATEST_SAMPLES, SAMPLES
 
 # Each runs in a folder of its own, which holds the files that the `workspace` fixture makes.
 SITUATIONS = {
@@ -126,7 +126,9 @@ def with_option(words, option):
 @pytest.fixture(scope="module")
 def workspace(tmp_path_factory):
     folder = tmp_path_factory.mktemp("workspace")
-    for name in ("export", "model", "siglip", "features.h5", "settings.toml"):
+    for name in ("export", "model"):
+        (folder / name).symlink_to(LATEST_SAMPLES / name)
+    for name in ("siglip", "features.h5", "settings.toml"):
         (folder / name).symlink_to(SAMPLES / name)
     shutil.copytree(SAMPLES / "photos", folder / "photos")
     (folder / "empty").mkdir()

@@ -1,71 +1,49 @@
-"""Write a tiny model, paused run, store, export and tables with the installed capkit, and record what they give.
+"""Write tiny samples of what today's capkit stores, and record what they give.
 
     python -m tests.formats.make_samples tests/formats/release_X_Y_Z
 
-Run it once for each release that stores anything new. Never write a committed folder again: it stands for the files
-that users already have.
+Run it for each release that stores anything new. Never write a released folder again: it stands for the files that
+users already have. The photos, the tower, the store and the model's weights are those of 0.2.0's samples, so the
+captions that tests expect stay the same.
 """
 
+import csv
 import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import chdir
 from pathlib import Path
 
-import msgspec
+from capkit.data.store import FeatureStore
+from capkit.models.storage import load_model, save_model
+from tests.conftest import SAMPLES
+from tests.training.helpers import write_model_with_names
 
-from tests.kinds_support import colour_classifier
-from tests.support import write_tiny_siglip, write_toy_set
-
-# A hub name keeps this machine's paths out of the stored files. Tests give the weights' folder with --weights.
+# The model names its tower by a hub name, which keeps this machine's paths out of the stored files.
 CHECKPOINT = "example/tiny-siglip"
-PAUSED_AT = 13
+TAUGHT = {"red": "Aujourd'hui, un Zorb. 5€ !", "green": "Eine grüne Kiste.", "blue": "box, blue, ACME, on grey"}
+PAUSED_AT = 110
 SETTINGS = """\
-min_word_count = 1
 precision = "fp32"
-
-[model]
-width = 32
-heads = 2
-encoder_layers = 1
-decoder_layers = 1
-feed_forward = 48
-max_length = 7
-dropout = 0.0
 
 [xe]
 epochs = 16
-batch = 8
-learning_rate = 0.01
-
-[scst]
-epochs = 1
-batch = 8
+batch = 4
+learning_rate = 0.003
 """
 
 
-def run_capkit(*arguments, cwd=None):
-    return subprocess.check_output([sys.executable, "-m", "capkit", *map(str, arguments)], text=True, cwd=cwd)
+def run_capkit(*arguments):
+    return subprocess.check_output([sys.executable, "-m", "capkit", *map(str, arguments)], text=True)
 
 
-def write_photos(folder):
-    """The toy set as a table without splits, so that capkit draws them."""
-    karpathy_file = write_toy_set(folder) / "dataset.json"
-    rows = ["image,caption"]
-    for number, image in enumerate(json.loads(karpathy_file.read_text())["images"]):
-        name = f"{number:02}-{image['filename'].rpartition('-')[2]}"
-        (folder / image["filename"]).rename(folder / name)
-        rows += [f"{name},{sentence['raw'].replace('box', 'Box')}" for sentence in image["sentences"]]
-    karpathy_file.unlink()
-    (folder / "captions.csv").write_text("\n".join(rows) + "\n")
-
-
-def put_in_hub_cache(weights, hub_cache):
+def put_tower_in_hub_cache(hub_cache):
     repository = hub_cache / f"models--{CHECKPOINT.replace('/', '--')}"
     revision = "0" * 40
-    shutil.copytree(weights, repository / "snapshots" / revision)
+    shutil.copytree(SAMPLES / "siglip", repository / "snapshots" / revision)
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(revision)
 
@@ -74,58 +52,66 @@ def read_json_lines(text):
     return [json.loads(line) for line in text.splitlines()]
 
 
-def write_model_with_kinds(out):
-    """capkit's own classifier fits only the real tower, so this copy of the model gets one that tells colours apart."""
-    config_file = shutil.copytree(out / "model", out / "model_with_kinds") / "config.json"
-    config = json.loads(config_file.read_text())
-    config["kinds"] = msgspec.to_builtins(colour_classifier(out / "features.h5"))
-    config_file.write_text(json.dumps(config))
-
-
-def write_tables(out):
-    """Write a table of each format with --update, and correct its first caption as a person would."""
-    for name in ("table.csv", "table.jsonl"):
-        run_capkit("caption", "photos", "--model", "export", "--out", name, "--update", cwd=out)
-        stored = (out / name).read_bytes()
-        (out / name).write_bytes(stored.replace(b"a red square on grey", b"my own words", 1))
-
-
-def write_samples(out, scratch):
-    photos = out / "photos"
-    write_photos(photos)
-    put_in_hub_cache(write_tiny_siglip(out / "siglip"), scratch / "hub")
-    os.environ.update(HF_HUB_CACHE=str(scratch / "hub"), HF_HUB_OFFLINE="1", CAPKIT_CACHE=str(scratch / "cache"))
-    (out / "settings.toml").write_text(SETTINGS)
-
-    run_capkit("extract", photos, "--out", out / "features.h5", "--weights", CHECKPOINT)
-    train = ["train", photos, "--config", out / "settings.toml", "--weights", CHECKPOINT, "--preset=small"]
-    run_capkit(*train, "--out", out / "run", "--max-steps", PAUSED_AT)
-    shutil.rmtree(out / "run" / "tensorboard")  # its files are named after the machine
-    finished = shutil.copytree(out / "run", scratch / "finished")
-    run_capkit(*train, "--out", finished)
-    (out / "model").mkdir()
-    for name in ("config.json", "model.safetensors"):
-        shutil.copyfile(finished / name, out / "model" / name)
+def write_model_and_export():
+    save_model(load_model(SAMPLES / "model"), Path("model"), "fp16")
     precisions = ["--precision=fp32", "--precision=fp16", "--precision=int8"]
-    run_capkit("export", "--model", out / "model", "--out", out / "export", *precisions)
-    write_model_with_kinds(out)
-    write_tables(out)
+    run_capkit("export", "--model=model", "--out=export", "--weights", CHECKPOINT, *precisions)
 
-    expected = {"log": read_json_lines((finished / "log.jsonl").read_text())}
-    for folder in ("model", "run"):
-        rows = read_json_lines(
-            run_capkit("caption", photos, "--model", out / folder, "--format=jsonl", "--runtime=torch")
-        )
-        expected[folder] = {Path(row["image"]).name: [row["caption"], row["log_prob"]] for row in rows}
+
+def write_paused_run(scratch):
+    """Fine-tune a model that has names on verbatim captions, so that the run has a scope. Return what it gives."""
+    write_model_with_names(Path("model"), FeatureStore(SAMPLES / "features.h5"), Path("model_with_names"))
+    Path("settings.toml").write_text(SETTINGS)
+    photos = sorted(photo.name for photo in (SAMPLES / "photos").glob("*.png"))
+    rows = [(name, text) for name in photos for colour, text in TAUGHT.items() if colour in name]
+    with Path("taught.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([("image", "caption"), *rows])
+
+    data = ["taught.csv", "--images", SAMPLES / "photos", "--features", SAMPLES / "features.h5"]
+    train = ["train", *data, "--from=model_with_names", "--config=settings.toml"]
+    run_capkit(*train, "--out=run", "--max-steps", PAUSED_AT)
+    shutil.rmtree("run/tensorboard")  # its files are named after the machine
+    shutil.rmtree("run/share")  # it is a copy of the model
+    finished = shutil.copytree("run", scratch / "finished")
+    run_capkit(*train, "--out", finished)
+
+    captions = run_capkit("caption", SAMPLES / "photos", "--model=run", "--format=jsonl", "--runtime=torch")
+    expected = {
+        "run": {Path(row["image"]).name: [row["caption"], row["log_prob"]] for row in read_json_lines(captions)},
+        "log": read_json_lines((finished / "log.jsonl").read_text()),
+    }
+    options = ["--no-meteor", "--runtime=torch"]
     for split in ("val", "test"):
         scores = scratch / f"{split}.jsonl"
-        run_capkit("eval", photos, "--model", finished, "--split", split, "--no-meteor", "--per-image", scores)
+        run_capkit("eval", *data, "--model=run", "--split", split, *options, "--per-image", scores)
         expected[split] = sorted(row["image"] for row in read_json_lines(scores.read_text()))
-    (out / "expected.json").write_text(json.dumps(expected) + "\n")
-    for lock in out.rglob(".*lock"):
-        lock.unlink()
+    return expected
+
+
+def write_tables_and_sidecars():
+    """Caption two photos with keywords, and correct each table's first caption as a person would."""
+    Path("photos").mkdir()
+    for name in ("00-red.png", "02-blue.png"):
+        shutil.copy(SAMPLES / "photos" / name, "photos")
+    caption = ["caption", "photos", "--model=model_with_names", "--runtime=torch"]
+    run_capkit(*caption, "--xmp", "--sidecar")
+    for table in (Path("table.csv"), Path("table.jsonl")):
+        run_capkit(*caption, "--out", table, "--update")
+        table.write_bytes(table.read_bytes().replace(b"a red square on grey", b"my own words", 1))
+
+
+def write_samples(scratch):
+    put_tower_in_hub_cache(scratch / "hub")
+    os.environ.update(HF_HUB_CACHE=str(scratch / "hub"), HF_HUB_OFFLINE="1")
+    os.environ.update(CAPKIT_CACHE=str(scratch / "cache"), CAPKIT_TRUST=str(scratch / "trusted.txt"))
+    write_model_and_export()
+    expected = write_paused_run(scratch)
+    expected["model"] = json.loads((SAMPLES / "expected.json").read_text())["model"]
+    Path("expected.json").write_text(json.dumps(expected) + "\n")
+    write_tables_and_sidecars()
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        write_samples(Path(sys.argv[1]).absolute(), Path(temporary))
+    Path(sys.argv[1]).mkdir()
+    with tempfile.TemporaryDirectory() as temporary, chdir(sys.argv[1]):
+        write_samples(Path(temporary))

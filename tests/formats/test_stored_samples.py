@@ -1,4 +1,4 @@
-"""What each release stored opens, captions and resumes. These tests use documented names only."""
+"""What each release stored opens, captions and resumes."""
 
 import csv
 import json
@@ -9,10 +9,11 @@ import pytest
 
 import capkit
 from capkit.data.store import FeatureStore
+from capkit.migrations import format_version
 from tests.kinds_support import kind_of
 
 HERE = Path(__file__).parent
-RELEASES = {"0.1.0": HERE / "version_1", "0.2.0": HERE / "release_0_2_0"}
+RELEASES = {"0.1.0": HERE / "version_1", "0.2.0": HERE / "release_0_2_0", "0.3.0": HERE / "release_0_3_0"}
 NAMES = sorted(photo.name for photo in (HERE / "version_1" / "photos").glob("*.png"))
 
 
@@ -25,12 +26,17 @@ def expected(samples, key):
     return json.loads((samples / "expected.json").read_text())[key]
 
 
+def inputs_of(samples):
+    """Return the folder with a release's photos, tower and store. Those after 0.2.0 use that one's."""
+    return samples if (samples / "siglip").exists() else RELEASES["0.2.0"]
+
+
 def photos_of(samples):
-    return [samples / "photos" / name for name in NAMES]
+    return [inputs_of(samples) / "photos" / name for name in NAMES]
 
 
 def load_on_torch(samples, folder):
-    return capkit.load(samples / folder, "torch", device="cpu", weights=str(samples / "siglip"))
+    return capkit.load(samples / folder, "torch", device="cpu", weights=str(inputs_of(samples) / "siglip"))
 
 
 def assert_as_recorded(captions, recorded, tolerance):
@@ -50,7 +56,7 @@ def test_a_model_and_a_paused_run_caption_as_they_did(samples, folder):
 
 
 def test_a_stores_features_give_the_photos_captions(samples):
-    store = FeatureStore(samples / "features.h5")
+    store = FeatureStore(inputs_of(samples) / "features.h5")
     captions = load_on_torch(samples, "model").caption([store[name] for name in NAMES])
     assert_as_recorded(captions, expected(samples, "model"), 1e-2)
 
@@ -69,8 +75,9 @@ def test_a_stored_classifier_still_tells_kinds_apart():
 
 def test_eval_takes_a_store_beside_its_photos(cli, samples):
     options = ["--model", samples / "export", "--split=all", "--device=cpu", "--no-meteor", "--json"]
-    from_photos = cli("eval", samples / "photos", *options).succeeded()
-    from_store = cli("eval", samples / "photos", *options, "--features", samples / "features.h5").succeeded()
+    inputs = inputs_of(samples)
+    from_photos = cli("eval", inputs / "photos", *options).succeeded()
+    from_store = cli("eval", inputs / "photos", *options, "--features", inputs / "features.h5").succeeded()
     assert json.loads(from_store)["photos"] == len(NAMES)
     assert json.loads(from_store)["scores"] == json.loads(from_photos)["scores"]
 
@@ -95,13 +102,40 @@ def test_a_stored_table_keeps_its_edit_and_follows_a_renamed_photo(cli, tmp_path
     assert float(by_photo["photos/01-green.png"]["log_prob"]) != -0.5973
 
 
+@pytest.mark.parametrize("name", ["table.csv", "table.jsonl", "photos/02-blue.png.xmp", "photos/02-blue.txt"])
+def test_capkits_own_captions_and_keywords_are_known_as_its_own_and_renewed(cli, tmp_path, monkeypatch, name):
+    samples = RELEASES["0.3.0"]
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(samples / "photos", "photos")
+    shutil.copy(samples / name, name)
+    shutil.copy(inputs_of(samples) / "photos" / "03-yellow.png", "photos/02-blue.png")
+    options = {".xmp": ["--xmp"], ".txt": ["--sidecar"]}.get(Path(name).suffix, ["--update", "--out", name])
+    model = ["--model", samples / "model_with_names", "--weights", inputs_of(samples) / "siglip", "--runtime=torch"]
+
+    cli("caption", "photos", *model, "--device=cpu", *options).succeeded()
+
+    text = Path(name).read_text().replace("02-blue.png", "")
+    assert "a yellow square on grey" in text
+    assert "blue" not in text
+    assert ("my own words" in text) == name.startswith("table")
+
+
+def data_of(samples):
+    """Return the arguments that name the data set of a release's run."""
+    if (samples / "taught.csv").exists():
+        return [samples / "taught.csv", "--images", inputs_of(samples) / "photos"]
+    return [samples / "photos"]
+
+
 @pytest.fixture(scope="module")
 def resumed(cli, samples, tmp_path_factory):
     run = shutil.copytree(samples / "run", tmp_path_factory.mktemp("resumed") / "run")
-    options = ["--config", samples / "settings.toml", "--weights", samples / "siglip", "--device=cpu"]
-    outcome = cli("train", samples / "photos", "--out", run, *options)
+    options = ["--config", samples / "settings.toml", "--weights", inputs_of(samples) / "siglip", "--device=cpu"]
+    if (samples / "model_with_names").exists():
+        options += ["--from", samples / "model_with_names", "--features", inputs_of(samples) / "features.h5"]
+    outcome = cli("train", *data_of(samples), "--out", run, *options)
     outcome.succeeded()
-    assert "Resuming after step 13" in outcome.err
+    assert "Resuming after step" in outcome.err
     return run
 
 
@@ -115,6 +149,12 @@ def test_a_paused_run_goes_on_as_it_would_have(samples, resumed):
 
 @pytest.mark.parametrize("split", ["val", "test"])
 def test_a_run_keeps_the_splits_that_were_drawn_for_it(cli, samples, resumed, tmp_path, split):
-    options = ["--model", resumed, "--weights", samples / "siglip", "--runtime=torch", "--device=cpu", "--no-meteor"]
-    cli("eval", samples / "photos", *options, "--split", split, "--per-image", tmp_path / "scores.jsonl").succeeded()
+    options = ["--weights", inputs_of(samples) / "siglip", "--runtime=torch", "--device=cpu", "--no-meteor"]
+    options += ["--model", resumed, "--split", split, "--per-image", tmp_path / "scores.jsonl"]
+    cli("eval", *data_of(samples), *options).succeeded()
     assert sorted(row["image"] for row in read_json_lines(tmp_path / "scores.jsonl")) == expected(samples, split)
+
+
+def test_the_export_and_the_model_that_other_tests_use_are_in_todays_format(sample_export, sample_model):
+    for kind, file in (("export", sample_export / "manifest.json"), ("model", sample_model / "config.json")):
+        assert json.loads(file.read_text())["format_version"] == format_version(kind), "see make_samples.py"

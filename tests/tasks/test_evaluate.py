@@ -206,12 +206,14 @@ def test_the_report_keeps_captions_as_text_and_overwrites_nothing(run_eval, tmp_
 
 
 @pytest.mark.parametrize("output", ["save_results", "per_image", "report", "submission"])
-def test_no_output_lands_on_an_input(make_set, sample_export, sample_model, sample_weights, tmp_path, output):
+def test_no_output_lands_on_an_input(
+    make_set, sample_export, sample_model, sample_weights, sample_store, tmp_path, output
+):
     folder = make_set("a.png", "b.png")
     model = shutil.copytree(sample_model, tmp_path / "model")
     export = shutil.copytree(sample_export, tmp_path / "export")
     weights = shutil.copytree(sample_weights, tmp_path / "weights")
-    store = shutil.copy(sample_export.parent / "features.h5", tmp_path / "features.h5")
+    store = shutil.copy(sample_store, tmp_path / "features.h5")
     mine = tmp_path / "mine"
     mine.write_text("mine")
     for target, arguments in [
@@ -326,20 +328,21 @@ def test_photos_that_a_model_trained_on_are_not_scored_as_test(make_set, sample_
     assert compare(sample_export, trained, folder, meteor=False).photos == 3
 
 
-def test_an_export_features_an_ensemble_and_results_get_one_score(cli, sample_photos, sample_export, tmp_path):
-    samples = sample_export.parent
-    on_features = ["--model", samples / "model", "--features", samples / "features.h5"]
+def test_an_export_features_an_ensemble_and_results_get_one_score(
+    cli, sample_photos, sample_export, sample_model, sample_store, sample_weights, tmp_path
+):
+    on_features = ["--model", sample_model, "--features", sample_store]
     sources = [
         ["--model", sample_export, "--save-results", tmp_path / "saved.json"],
         [*on_features, "--runtime=torch"],
-        [*on_features, "--model", samples / "model"],
+        [*on_features, "--model", sample_model],
         ["--results", tmp_path / "saved.json"],
     ]
     summaries = [cli("eval", sample_photos, *source, "--no-meteor", "--json").succeeded() for source in sources]
     first, *others = (json.loads(summary)["scores"] for summary in summaries)
     assert first["CIDEr"] > 100
     assert others == [first] * 3
-    cli("eval", sample_photos, *on_features, "--weights", samples / "siglip").refused("Leave out --weights")
+    cli("eval", sample_photos, *on_features, "--weights", sample_weights).refused("Leave out --weights")
 
 
 @pytest.mark.parametrize(

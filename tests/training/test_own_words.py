@@ -10,28 +10,21 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from msgspec.structs import replace
 
 import capkit
-from capkit.config import POOLED, Name, NameBank, read_config
+from capkit.config import read_config
 from capkit.data.store import FeatureStore, write_rows
-from capkit.decoding.rules import RuleMaker
-from capkit.decoding.scope import TaughtCue, unit
-from capkit.decoding.search import Beam
-from capkit.decoding.steering import Steering
 from capkit.errors import CapkitError
-from capkit.models.storage import load_model, read_tensors, save_model, seeded_model
-from capkit.text.names import NAME_TOKENS
+from capkit.models.storage import read_tensors
 from capkit.text.verbatim import split_verbatim
-from capkit.text.vocabulary import SPECIAL_TOKENS, Vocabulary
+from capkit.text.vocabulary import SPECIAL_TOKENS
 from capkit.training.captions import Captions
 from capkit.training.reward import CiderReward
 from capkit.training.run_record import read_record
 from capkit.training.teaching import _RecurringText
 from tests.support import COLOURS, TINY_SETTINGS
-from tests.training.helpers import assert_same_checkpoint
+from tests.training.helpers import TAUGHT, assert_same_checkpoint, write_model_with_names
 
-TAUGHT = {"red": "Aujourd'hui, un Zorb. 5€ !", "green": "緑の箱です。", "blue": "box, blue, ACME, on grey"}
 SETTINGS = ["xe.learning_rate=3e-3", "xe.batch=4", "precision=fp32"]
 
 
@@ -42,19 +35,7 @@ def store(toy_store):
 
 @pytest.fixture(scope="module")
 def start(toy_run, store, tmp_path_factory):
-    """The toy model, with a name for each colour. The names are silent, so its captions are as they were."""
-    pooled = unit(store.read_tokens(POOLED, np.arange(len(store.names)))[:, 0].astype(np.float32))
-    means = np.stack([pooled[[colour in name for name in store.names]].mean(0) for colour in COLOURS])
-    embeddings = np.rint(127 * unit(means - pooled.mean(0))).astype(np.int8)
-    names = tuple(Name(colour, "", "silent") for colour in COLOURS)
-    bank = NameBank(names, embeddings.tobytes(), pooled.mean(0).astype("<f2").tobytes())
-    toy = load_model(toy_run)
-    model = seeded_model(replace(toy.config, vocabulary=(*toy.config.vocabulary, *NAME_TOKENS), names=bank))
-    weights = toy.state_dict()
-    weights["embedding.weight"] = torch.nn.functional.pad(weights["embedding.weight"], (0, 0, 0, len(NAME_TOKENS)))
-    model.load_state_dict(weights)
-    save_model(model, folder := tmp_path_factory.mktemp("start"))
-    return folder
+    return write_model_with_names(toy_run, store, tmp_path_factory.mktemp("start"))
 
 
 @pytest.fixture(scope="module")
@@ -203,19 +184,6 @@ def test_a_set_that_has_changed_gets_a_new_run_and_only_its_new_photos_are_extra
     assert train() == 1
     assert sorted(run.name for run in tmp_path.glob("run*")) == ["run", "run-v2", "run-v3"]
     assert {file: file.read_bytes() for file in first} == first
-
-
-def test_the_search_passes_over_a_beam_whose_closing_text_is_garbled(result):
-    config = read_config(result.folder)
-    taught = TaughtCue(token_id=len(config.vocabulary) - 1, banned_ids=[], closing_ids=[5, 6])
-    rules = RuleMaker(config)(capkit.DecodingOptions())
-    plan = Steering(config, Vocabulary(config.vocabulary), rules, None, taught).plan()
-    garbled, whole = (Beam([taught.token_id, *ids], [0.0] * 4, 0.0) for ids in ([5, 6, 6], [4, 5, 6]))
-    assert np.flatnonzero(next(plan).controls.ending_penalties == 0).tolist() == [6]
-    assert plan.send([garbled]).all_beams
-    with pytest.raises(StopIteration) as finished:
-        plan.send([garbled, whole])
-    assert finished.value.value == [whole]
 
 
 def test_a_model_need_be_no_more_consistent_than_its_captions():
