@@ -8,14 +8,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypedDict, Unpack, cast, overload
+from typing import Any, cast, overload
 
 import numpy as np
 
 from capkit.artifacts.manifest import digest_of_weights, is_export
 from capkit.config import ExtractorSpec, ModelConfig, SourceSpec
 from capkit.decoding.caption import Caption, require_caption
-from capkit.decoding.options import DecodingOptions, Style
+from capkit.decoding.options import DecodingOptions
 from capkit.decoding.rules import RuleMaker, Rules, warn_of_unknown_bans
 from capkit.decoding.task import DecodingTask, Found
 from capkit.errors import CapkitError, PhotoError
@@ -39,18 +39,6 @@ _NO_OPTIONS = DecodingOptions()
 # How many batches `stream` queues behind the one that it waits for. With two, a GPU that begins a batch finds the
 # next one already queued, and can prefetch it.
 _BATCHES_AHEAD = 2
-
-
-class ControlKeywords(TypedDict, total=False):
-    """The fields of `DecodingOptions`, as keywords of `caption` and `stream`."""
-
-    ban: str | Iterable[str]
-    prefix: str
-    min_words: int | None
-    max_words: int | None
-    style: Style
-    as_photo: bool
-    names: str | Iterable[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,7 +129,7 @@ class LoadedModel:
         alternatives: int | None = None,
         *,
         options: DecodingOptions | None = None,
-        **controls: Unpack[ControlKeywords],
+        **controls: Any,
     ) -> Caption: ...
 
     @overload
@@ -151,7 +139,7 @@ class LoadedModel:
         alternatives: int | None = None,
         *,
         options: DecodingOptions | None = None,
-        **controls: Unpack[ControlKeywords],
+        **controls: Any,
     ) -> list[Caption]: ...
 
     def caption(
@@ -160,7 +148,7 @@ class LoadedModel:
         alternatives: int | None = None,
         *,
         options: DecodingOptions | None = None,
-        **controls: Unpack[ControlKeywords],
+        **controls: Any,
     ) -> Caption | list[Caption]:
         """Return the caption of one image, or a list for several. An image that fails raises its PhotoError.
 
@@ -178,13 +166,12 @@ class LoadedModel:
         alternatives: int | None = None,
         *,
         options: DecodingOptions | None = None,
-        **controls: Unpack[ControlKeywords],
+        **controls: Any,
     ) -> Iterator[Caption | PhotoError]:
         """Yield a caption or an error for each image, in order. Later images are decoded while the model runs."""
-        changes: dict[str, Any] = dict(controls)
         if alternatives is not None:
-            changes["alternatives"] = alternatives
-        rules = self._rules_for(replace(options or _NO_OPTIONS, **changes))
+            controls["alternatives"] = alternatives
+        rules = self._rules_for(replace(options or _NO_OPTIONS, **controls))
         if not self._unknown_bans.issuperset(rules.unknown_bans):
             self._unknown_bans.update(rules.unknown_bans)
             warn_of_unknown_bans(rules)

@@ -3,11 +3,12 @@
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
 
-from capkit.cli import controls, options
+from capkit.cli import options
+from capkit.cli.controls import GivenControls, with_controls
 from capkit.errors import CapkitError, exit_status
 from capkit.jobs.writers import FORMATS
 from capkit.runtime.options import LoadOptions
@@ -77,8 +78,10 @@ Workers = Annotated[
 
 
 @options.with_load_options()
+@with_controls(before="paths_from")
 def caption(
     load: LoadOptions,
+    controls: GivenControls,
     paths: Paths = None,
     model: options.Model = None,
     fps: Fps = None,
@@ -91,14 +94,6 @@ def caption(
     xmp: Xmp = False,
     sidecar: Sidecar = False,
     sidecar_suffix: SidecarSuffix = None,
-    names: controls.Names = None,
-    ban: controls.Ban = None,
-    prefix: controls.Prefix = None,
-    min_words: controls.MinWords = None,
-    max_words: controls.MaxWords = None,
-    alternatives: controls.Alternatives = None,
-    style: controls.Style = "plain",
-    as_photo: controls.AsPhoto = False,
     paths_from: PathsFrom = None,
     columns: Columns = None,
     shard: Shard = None,
@@ -110,26 +105,15 @@ def caption(
     if not paths and paths_from is None:
         raise CapkitError("There is nothing to caption. Give photos, videos or folders, or --paths-from.")
 
-    from capkit.decoding.options import DecodingOptions
     from capkit.jobs.job import Job
     from capkit.tasks.caption import run
     from capkit.utils.files import as_path
 
-    decoding = DecodingOptions(
-        ban=controls.banned_words(ban),
-        prefix=prefix or "",
-        min_words=min_words,
-        max_words=max_words,
-        alternatives=alternatives,
-        style=cast(Any, style),  # the record checks it
-        as_photo=as_photo,
-        names=controls.read_names(names),
-    )
     job = Job(
         paths or [],
         model,
         load,
-        decoding,
+        controls.decoding,
         out=as_path(out) or sys.stdout,
         format=format,
         update=update,
@@ -139,7 +123,7 @@ def caption(
         sidecar_suffix=sidecar_suffix,
         xmp=xmp,
         attention=as_path(attention),
-        protected=[*controls.ban_files(ban), *([names] if names else [])],
+        protected=controls.files,
         fps=fps,
         paths_from=paths_from,
         columns=columns,

@@ -2,12 +2,14 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from capkit.cli.options import one_of
+from capkit.cli.options import Command, one_of, with_options
+from capkit.decoding.options import DEFAULTS, DecodingOptions
 from capkit.errors import CapkitError
 from capkit.utils.files import read_text
 
@@ -18,19 +20,24 @@ def _option(help: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=help, rich_help_panel=_PANEL, **settings)
 
 
-Ban = Annotated[
-    list[str] | None,
-    _option("Never write this word or its plural. Repeat it, or name a file of words.", metavar="WORD|FILE"),
-]
-Prefix = Annotated[str | None, _option('Start each caption with this text, such as "a photo of".')]
-MinWords = Annotated[int | None, _option("The fewest words in a caption, its prefix included.")]
-MaxWords = Annotated[int | None, _option("The most words in a caption, its prefix included.")]
-Alternatives = Annotated[int | None, _option("Give this many captions of each photo, which really differ.")]
-Style = Annotated[str, one_of("plain", "sentence", more="A sentence has capitals and a full stop.", panel=_PANEL)]
-AsPhoto = Annotated[
-    bool, _option("Describe every picture as a scene, even what seems a chart or a logo.", "--as-photo")
-]
 Names = Annotated[Path | None, _option("Name these too, such as species or goods. One on each line.", metavar="FILE")]
+
+# The option for each field of `DecodingOptions`, in the order of the help.
+_OPTIONS = {
+    "names": Names,
+    "ban": Annotated[
+        list[str] | None,
+        _option("Never write this word or its plural. Repeat it, or name a file of words.", metavar="WORD|FILE"),
+    ],
+    "prefix": Annotated[str | None, _option('Start each caption with this text, such as "a photo of".')],
+    "min_words": Annotated[int | None, _option("The fewest words in a caption, its prefix included.")],
+    "max_words": Annotated[int | None, _option("The most words in a caption, its prefix included.")],
+    "alternatives": Annotated[int | None, _option("Give this many captions of each photo, which really differ.")],
+    "style": Annotated[str, one_of("plain", "sentence", more="A sentence has capitals and a full stop.", panel=_PANEL)],
+    "as_photo": Annotated[
+        bool, _option("Describe every picture as a scene, even what seems a chart or a logo.", "--as-photo")
+    ],
+}
 
 _FILE_NAME = re.compile(r"(.*/.*|.*\.[A-Za-z]{2,4})(?<!,)")  # "words.txt" and "lists/words", but not "t.v."
 
@@ -64,16 +71,6 @@ def _read_ban(value: str) -> list[str]:
     return words
 
 
-def ban_files(ban: list[str] | None) -> list[Path]:
-    """Return the files that --ban names. They are inputs, which no output may replace."""
-    return [Path(value) for value in ban or () if _FILE_NAME.fullmatch(value)]
-
-
-def banned_words(ban: list[str] | None) -> tuple[str, ...]:
-    """Return all the words that the --ban options give, with their files read."""
-    return tuple(word for value in ban or () for word in _read_ban(value))
-
-
 def read_names(file: Path | None) -> tuple[str, ...]:
     """Return the entries of a --names file: one on each line, where a line that starts with # is a comment.
 
@@ -97,3 +94,26 @@ def read_names(file: Path | None) -> tuple[str, ...]:
     if not names:
         raise CapkitError(f"{file} holds no name.")
     return tuple(names)
+
+
+class GivenControls(NamedTuple):
+    """What the command line says that captions must be like."""
+
+    decoding: DecodingOptions
+    files: list[Path]  # those that were read for it. They are inputs, which no output may replace
+
+
+def read_controls(ban: list[str] | None = None, names: Path | None = None, **others: Any) -> GivenControls:
+    """Gather the options' values, of which None means the default, and read the files of --ban and --names."""
+    files = [Path(value) for value in ban or () if _FILE_NAME.fullmatch(value)]
+    if names:
+        files.append(names)
+    words = tuple(word for value in ban or () for word in _read_ban(value))
+    given = {name: value for name, value in others.items() if value is not None}
+    return GivenControls(DecodingOptions(ban=words, names=read_names(names), **given), files)
+
+
+def with_controls(before: str) -> Callable[[Command], Command]:
+    """Give a command all these options, `before` one of its own, and their `GivenControls` as `controls`."""
+    options = {name: (annotation, DEFAULTS[name] or None) for name, annotation in _OPTIONS.items()}
+    return with_options("controls", options, read_controls, before)

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -77,28 +77,37 @@ _LOAD_OPTIONS = {
 Command = Callable[..., None]
 
 
-def with_load_options(without: Collection[str] = ()) -> Callable[[Command], Command]:
-    """Give a command an option for each field of `LoadOptions`, and pass it their record as its parameter `load`.
+def with_options(
+    parameter: str, options: Mapping[str, tuple[Any, Any]], gather: Callable[..., Any], before: str | None = None
+) -> Callable[[Command], Command]:
+    """Give a command these options, each an annotation and a default, and pass it `gather(**values)` as `parameter`.
 
-    `without` names the fields that the command does not take.
+    In the help they come last, or `before` the command's own option of that name.
     """
     added = [
-        inspect.Parameter(
-            field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=_LOAD_OPTIONS[field.name]
-        )
-        for field in fields(LoadOptions)
-        if field.name not in without
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=default)
+        for name, (annotation, default) in options.items()
     ]
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def run(**arguments: Any) -> None:
-            load = LoadOptions(**{parameter.name: arguments.pop(parameter.name) for parameter in added})
-            command(load=load, **arguments)
+            arguments[parameter] = gather(**{name: arguments.pop(name) for name in options})
+            command(**arguments)
 
         # Typer reads a command's options from its signature.
-        own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "load"]
-        run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        own = dict(inspect.signature(command).parameters)
+        del own[parameter]
+        listed = [option.replace(kind=inspect.Parameter.KEYWORD_ONLY) for option in own.values()]
+        place = list(own).index(before) if before else len(own)
+        run.__signature__ = inspect.Signature([*listed[:place], *added, *listed[place:]])  # type: ignore[attr-defined]
         return run
 
     return decorate
+
+
+def with_load_options(without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Give a command an option for each field of `LoadOptions` but those in `without`, and their record as `load`."""
+    taken = [field for field in fields(LoadOptions) if field.name not in without]
+    options = {field.name: (_LOAD_OPTIONS[field.name], field.default) for field in taken}
+    return with_options("load", options, LoadOptions)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal, get_args
 
 from capkit.errors import CapkitError
@@ -32,8 +32,7 @@ def _tidy_list(option: str, given: object) -> tuple[str, ...]:
     return tuple(sorted({entry.strip() for entry in entries}))
 
 
-def _tidy_names(names: object) -> tuple[str, ...]:
-    entries = _tidy_list("--names", names)
+def _check_names(entries: tuple[str, ...]) -> None:
     if len(entries) > MAX_NAMES:
         raise CapkitError(f"--names takes up to {MAX_NAMES:,} names, not {len(entries):,}.")
     for entry in entries:
@@ -42,7 +41,6 @@ def _tidy_names(names: object) -> tuple[str, ...]:
                 f"--names takes NAME or NAME = DESCRIPTION, as one line of up to {MAX_NAME_LENGTH} characters, "
                 f"and not {entry[:MAX_NAME_LENGTH]!r}."
             )
-    return entries
 
 
 def _tidy_prefix(prefix: object) -> str:
@@ -69,8 +67,9 @@ class DecodingOptions:
     names: tuple[str, ...] = ()  # further things to name, each as "NAME" or "NAME = DESCRIPTION"
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "ban", _tidy_list("--ban", self.ban))
-        object.__setattr__(self, "names", _tidy_names(self.names))
+        for name in LIST_OPTIONS:
+            object.__setattr__(self, name, _tidy_list(f"--{name.replace('_', '-')}", getattr(self, name)))
+        _check_names(self.names)
         object.__setattr__(self, "prefix", _tidy_prefix(self.prefix))
         _require_count("--min-words", self.min_words)
         _require_count("--max-words", self.max_words)
@@ -94,5 +93,12 @@ class DecodingOptions:
 
     @property
     def needs_controls(self) -> bool:
-        """Whether they need a step that reads `Controls`. A style does not."""
-        return bool(self.ban or self.prefix or self.min_words or self.max_words) or (self.alternatives or 1) > 1
+        """Whether they need a step that reads `Controls`, as any option does that the host cannot apply alone."""
+        by_the_host = {"style", "as_photo", "names"}
+        if self.alternatives == 1:
+            by_the_host.add("alternatives")
+        return any(getattr(self, name) != default for name, default in DEFAULTS.items() if name not in by_the_host)
+
+
+DEFAULTS = {field.name: field.default for field in fields(DecodingOptions)}
+LIST_OPTIONS = tuple(name for name, default in DEFAULTS.items() if default == ())  # each takes one text, or several

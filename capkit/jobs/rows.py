@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, fields, make_dataclass
 from typing import Any, NamedTuple
 
 from capkit.api import Caption, DecodingOptions, LoadedModel
+from capkit.decoding.options import DEFAULTS
 from capkit.errors import PhotoError
 from capkit.jobs.inputs import Input, Picture
 from capkit.media.images import PhotoLike
@@ -16,7 +17,7 @@ from capkit.utils.cache import key_of
 KEYWORD_SEPARATOR = "; "  # in a CSV cell
 
 _CHECKSUM = re.compile(r"c([0-9a-f]+)-([0-9a-f]{8})(?:-([0-9a-f]{8}))?(?:-k([0-9a-f]{8}))?")
-# A dataclass, because `key_of` keeps the order of its fields, and sorts those of a dict.
+# Stored digests hold just these options, so never add one. `key_of` keeps a dataclass's order, and would sort a dict.
 _ALWAYS_DIGESTED = make_dataclass(
     "AlwaysDigested", ["ban", "prefix", "min_words", "max_words", "alternatives", "style", "as_photo"]
 )
@@ -58,12 +59,11 @@ def _described(decoding: DecodingOptions) -> list[object]:
     Digests are stored, so an option beyond `_ALWAYS_DIGESTED` counts only when it is set. Otherwise adding one to
     capkit would make every stored row look outdated.
     """
-    defaults = asdict(DecodingOptions())
     given = asdict(decoding)
-    if given == defaults:
+    if given == DEFAULTS:
         return []
     always = _ALWAYS_DIGESTED(*(given.pop(option.name) for option in fields(_ALWAYS_DIGESTED)))
-    others = [(name, value) for name, value in given.items() if value != defaults[name]]
+    others = [(name, value) for name, value in given.items() if value != DEFAULTS[name]]
     return [always, *others]
 
 

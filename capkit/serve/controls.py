@@ -8,19 +8,19 @@ import msgspec
 from starlette.exceptions import HTTPException
 
 from capkit.api import LoadedModel
-from capkit.decoding.options import DecodingOptions
+from capkit.decoding.options import DEFAULTS, LIST_OPTIONS, DecodingOptions
 from capkit.errors import CapkitError
 
 # A request may set every option but `names`, which is given when the server starts.
-CONTROL_NAMES = tuple(field.name for field in dataclasses.fields(DecodingOptions) if field.name != "names")
+CONTROL_NAMES = tuple(name for name in DEFAULTS if name != "names")
 
 # These keep the check of a request's options quick, since it runs on the event loop.
-_MAX_BANNED_WORDS = 1000
+_MAX_WORDS = 1000
 _MAX_WORD_LENGTH = 100
 
 
 def gather_controls(parameters: Iterable[tuple[str, str]]) -> dict[str, Any]:
-    """Return the parameters of a query or a form by name. Only `ban` may be repeated."""
+    """Return the parameters of a query or a form by name. Only a list, such as `ban`, may be repeated."""
     controls: dict[str, Any] = {}
     for name, value in parameters:
         if name not in CONTROL_NAMES:
@@ -29,7 +29,7 @@ def gather_controls(parameters: Iterable[tuple[str, str]]) -> dict[str, Any]:
                 f"There is no parameter named {name[:50]!r}. Choose from: {', '.join(CONTROL_NAMES)}. "
                 "An image goes in the body, or in a form as a file.",
             )
-        if name == "ban":
+        if name in LIST_OPTIONS:
             controls.setdefault(name, []).append(value)
         elif name in controls:
             raise HTTPException(422, f"{name} is given more than once, and takes one value. Keep one.")
@@ -47,8 +47,10 @@ def _within_tokens(options: DecodingOptions, max_tokens: int | None, model: Load
 
 
 def _require_honoured(options: DecodingOptions, model: LoadedModel) -> None:
-    if len(options.ban) > _MAX_BANNED_WORDS or any(len(word) > _MAX_WORD_LENGTH for word in options.ban):
-        raise CapkitError(f"ban takes up to {_MAX_BANNED_WORDS} words of up to {_MAX_WORD_LENGTH} characters.")
+    for name in set(LIST_OPTIONS).intersection(CONTROL_NAMES):
+        words = getattr(options, name)
+        if len(words) > _MAX_WORDS or any(len(word) > _MAX_WORD_LENGTH for word in words):
+            raise CapkitError(f"{name} takes up to {_MAX_WORDS} words of up to {_MAX_WORD_LENGTH} characters.")
     if options.needs_controls and model.pipeline.export:
         try:
             model.pipeline.export.require_controls(model.runtime.precision)

@@ -1,8 +1,12 @@
-"""--ban's words and files."""
+"""The options that control decoding, and --ban's words and files."""
+
+import inspect
 
 import pytest
 
-from capkit.cli.controls import ban_files, banned_words
+from capkit.cli.caption import caption
+from capkit.cli.controls import read_controls
+from capkit.decoding.options import DEFAULTS
 from capkit.errors import CapkitError
 
 
@@ -10,6 +14,10 @@ from capkit.errors import CapkitError
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+def test_every_control_has_an_option():
+    assert DEFAULTS.keys() <= inspect.signature(caption).parameters.keys()
 
 
 @pytest.mark.parametrize(
@@ -24,13 +32,14 @@ def folder(tmp_path, monkeypatch):
 )
 def test_a_file_gives_its_words_however_it_was_saved(folder, content):
     (folder / "words.txt").write_bytes(content)
-    assert banned_words(["words.txt", "boy"]) == ("man", "woman", "boy")
-    assert [file.name for file in ban_files(["words.txt", "boy"])] == ["words.txt"]
+    decoding, files = read_controls(ban=["words.txt", "boy"])
+    assert decoding.ban == ("boy", "man", "woman")
+    assert [file.name for file in files] == ["words.txt"]
 
 
 def test_words_may_be_listed_with_commas():
-    assert banned_words(["man, woman", "t.v.", "and/or,"]) == ("man", "woman", "t.v.", "and/or")
-    assert len(banned_words(["word," * 2000])) == 2000
+    assert read_controls(ban=["man, woman", "t.v.", "and/or,"]).decoding.ban == ("and/or", "man", "t.v.", "woman")
+    assert read_controls(ban=["word," * 2000]).decoding.ban == ("word",)
 
 
 @pytest.mark.parametrize(
@@ -47,4 +56,4 @@ def test_a_ban_that_would_have_no_effect_is_refused(folder, value, content, mess
     if content:
         (folder / value).write_bytes(content)
     with pytest.raises(CapkitError, match=message):
-        banned_words([value])
+        read_controls(ban=[value])
