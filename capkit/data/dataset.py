@@ -37,6 +37,7 @@ class Dataset(PhotoSet):
     has_splits: bool = True  # whether the set itself says which photos are for testing
     drawn_splits: tuple[str, ...] = ()  # the held-out splits that it lacked
     too_small_to_draw: bool = False
+    recorded_names: set[str] = field(default_factory=set)  # of the photos that a model's run has recorded
     _told_splits: bool = False
 
     def split(self, name: str) -> list[Photo]:
@@ -124,9 +125,10 @@ def read_dataset(
     frames = _cut_videos(dataset, fps or DEFAULT_FPS, skip_unreadable_videos)
     rebuilt = (record or rebuild_record(run, dataset, own_splits, frames) for run, record in recorded.items())
     records = list(filter(None, rebuilt))
-    as_recorded = apply_records(dataset, records, own_splits, dataset.drawn_splits) if records else set()
+    if records:
+        dataset.recorded_names = apply_records(dataset, records, own_splits, dataset.drawn_splits)
     _leave_out(dataset, [photo for photo in dataset.photos if not photo.split], "what is in no split")
-    _keep_copies_in_one_split(dataset, groups, as_recorded)
+    _keep_copies_in_one_split(dataset, groups, dataset.recorded_names)
     _replace_videos_by_frames(dataset, frames)
     return dataset
 

@@ -1,7 +1,7 @@
-"""What `evaluate` and `compare` share: choosing the photos, and getting their captions from a model or a file."""
+"""What `evaluate` and `compare` share: choosing the photos, getting their captions, and scoring them."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,9 +13,10 @@ from capkit.data.store import FeatureStore, is_own_store
 from capkit.errors import CapkitError, PhotoError, some_of
 from capkit.evaluation.matching import match_ids, require_same_photos
 from capkit.evaluation.results import read_results
-from capkit.metrics.scores import require_enough_photos
+from capkit.metrics.scores import Scores, require_enough_photos, score_systems
+from capkit.runtime.loading import locate
 from capkit.runtime.options import LoadOptions
-from capkit.text.segmentation import require_segmented
+from capkit.text.segmentation import UNSPACED_LETTER, are_unsegmented, require_segmented, space_out
 from capkit.utils.distributed import process_group
 from capkit.utils.progress import progress
 
@@ -75,7 +76,34 @@ def require_references(dataset: Dataset, photos: Sequence[Photo]) -> None:
             f"{dataset.caption_file} has no reference captions for {some_of(uncaptioned)}, so they cannot be scored."
         )
     require_enough_photos(len(photos))
-    require_segmented((caption for photo in photos for caption in photo.captions), dataset.caption_file)
+
+
+# Scoring
+
+
+def counts_letters(photos: Sequence[Photo], models: Sequence[Path]) -> bool:
+    """Whether each letter of a script without spaces, such as Japanese, is scored as a word.
+
+    That is so if the references are not segmented into words, and for a verbatim model, which training scores that way.
+    """
+    references = [caption for photo in photos for caption in photo.captions]
+    if not any(map(UNSPACED_LETTER.search, references)):
+        return False
+    if not are_unsegmented(references) and not any(locate(model)[0].verbatim for model in models):
+        return False
+    log.info("The references are in a script without spaces, so each of its letters is scored as a word.")
+    return True
+
+
+def score_captions(
+    systems: Sequence[Sequence[str]], photos: Sequence[Photo], java_metrics: Collection[str], by_letter: bool
+) -> list[Scores]:
+    """Score each system's captions against the photos' references. Under `torchrun`, only rank 0 starts Java."""
+    references = [photo.captions for photo in photos]
+    if by_letter:
+        systems = [list(map(space_out, captions)) for captions in systems]
+        references = [list(map(space_out, captions)) for captions in references]
+    return score_systems(systems, references, java_metrics if process_group().is_rank_zero else ())
 
 
 # Captions from a results file
@@ -96,7 +124,7 @@ class ResultsFile:
             if photo.name not in left_out
         }
 
-    def captions_for(self, photos: Sequence[Photo], split: str) -> list[str]:
+    def captions_for(self, photos: Sequence[Photo], split: str, by_letter: bool) -> list[str]:
         """Return a caption for each of the photos, or refuse: a score on fewer would compare with no one else's."""
         missing = [photo.id for photo in photos if photo.name not in self.captions]
         if missing:
@@ -114,7 +142,8 @@ class ResultsFile:
         empty = [photo.name for photo, caption in zip(photos, captions, strict=True) if not caption.strip()]
         if empty:
             log.warning("%s has an empty caption for %s, which scores 0.", self.path, some_of(empty))
-        require_segmented(captions, self.path)
+        if not by_letter:
+            require_segmented(captions, self.path)
         return captions
 
 
@@ -158,9 +187,14 @@ def run_model(
 
 
 def _refuse_own_references(dataset: Dataset, photos: Sequence[Photo], captions: Sequence[str]) -> None:
-    """Refuse side-cars that this model wrote. The hidden file that records them is easily left behind in a copy."""
+    """Refuse side-cars that this model wrote. The hidden file that records them is easily left behind in a copy.
+
+    The side-cars that its run recorded are older than the model, which may well have learned their fixed text.
+    """
     same = []
     for photo, caption in zip(photos, captions, strict=True):
+        if photo.name in dataset.recorded_names:
+            continue
         if [text.lower().removesuffix(".") for text in photo.captions] == [caption.lower().removesuffix(".")]:
             same.append(photo.name)  # with or without `--style sentence`
     if len(same) > max(1, _MAX_SHARE_OF_OWN_CAPTIONS * len(photos)):

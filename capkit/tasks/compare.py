@@ -20,17 +20,18 @@ from capkit.evaluation.comparison import Comparison, Row, estimate_rows, most_ch
 from capkit.evaluation.scoring import (
     ResultsFile,
     choose_photos,
+    counts_letters,
     refuse_model_options,
     require_references,
     run_model,
+    score_captions,
 )
 from capkit.metrics import java
-from capkit.metrics.scores import score_systems, signature
+from capkit.metrics.scores import signature
 from capkit.runtime.loading import locate, resolve_model
 from capkit.runtime.options import LoadOptions
 from capkit.training.run_record import RECORD_FILE, read_record
 from capkit.utils.cache import key_of
-from capkit.utils.distributed import process_group
 from capkit.utils.files import PathLike, as_path, as_paths, decode_json
 
 DEFAULT_TOP = 5
@@ -178,15 +179,15 @@ def compare(
     require_references(dataset, photos)
     java_metrics, skipped = java.choose_metrics(meteor, spice)
 
-    captions = {system: file.captions_for(photos, split) for system, file in results_files.items()}
+    by_letter = counts_letters(photos, [model.path for model in models])
+    captions = {system: file.captions_for(photos, split, by_letter) for system, file in results_files.items()}
     settings_of_models = []
     for model in models:
         captions[model], model_settings = run_model([model.path], options, feature_paths, dataset, photos)
         settings_of_models.append(model_settings)
 
     all_captions = [captions[system] for system in systems]
-    references = [photo.captions for photo in photos]
-    all_scores = score_systems(all_captions, references, java_metrics if process_group().is_rank_zero else ())
+    all_scores = score_captions(all_captions, photos, java_metrics, by_letter)
     scores = dict(zip(systems, all_scores, strict=True))
     estimates = estimate_rows([[scores[system] for system in group] for group in groups])
 
@@ -195,7 +196,7 @@ def compare(
         rows.append(Row([system.name for system in group], _count_parameters(group[0].path), metrics))
     count = DEFAULT_TOP if top is None else top
     improved, worsened = most_changed(photos, all_captions, all_scores, count) if is_pair else ([], [])
-    settings = _joined_settings(settings_of_models)
+    settings = ({"units": "letters"} if by_letter else {}) | _joined_settings(settings_of_models)
     failed = all_scores[0].failed
     return Comparison(
         rows=rows,

@@ -15,15 +15,17 @@ from capkit.evaluation.report import write_report
 from capkit.evaluation.scoring import (
     ResultsFile,
     choose_photos,
+    counts_letters,
     own_store,
     refuse_model_options,
     refuse_unused,
     require_references,
     run_model,
+    score_captions,
 )
 from capkit.evaluation.summary import Evaluation, summarize
 from capkit.metrics import java
-from capkit.metrics.scores import Scores, score, signature
+from capkit.metrics.scores import Scores, signature
 from capkit.metrics.wording import Lexicon
 from capkit.runtime.loading import model_files, resolve_model
 from capkit.runtime.options import LoadOptions
@@ -137,8 +139,11 @@ def evaluate(
     categories = Lexicon(lexicon_path) if lexicon_path else None
 
     settings: dict[str, object] = {"photos": len(photos), "split": split}
+    by_letter = counts_letters(photos, models)
+    if by_letter:
+        settings["units"] = "letters"
     if results_files:
-        captions = results_files[0].captions_for(photos, split)
+        captions = results_files[0].captions_for(photos, split, by_letter)
     else:
         captions, model_settings = run_model(models, options, feature_paths, data, photos)
         settings |= model_settings
@@ -152,7 +157,7 @@ def evaluate(
         log.info("Wrote %d captions. There are no references to score them against.", len(captions))
         scores = Scores(metrics={}, failed={})
     else:
-        scores = score(captions, [photo.captions for photo in photos], java_metrics if is_rank_zero else ())
+        [scores] = score_captions([captions], photos, java_metrics, by_letter)
     evaluation = summarize(
         photos,
         captions,

@@ -1,7 +1,7 @@
 """Scripts that are written without spaces, whose words the scorer's tokenizer cannot find."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from capkit.errors import CapkitError
 
@@ -28,13 +28,18 @@ def _is_unsegmented(caption: str) -> bool:
     return any(len(script.findall(caption)) / word_count >= too_many for script, too_many in _SCRIPTS)
 
 
+def are_unsegmented(captions: Sequence[str]) -> bool:
+    """Whether, in many of these captions, a whole sentence would count as a single word."""
+    return sum(map(_is_unsegmented, captions)) > _TOLERATED_SHARE * len(captions)
+
+
 def require_segmented(captions: Iterable[str], origin: object, advice: str = "") -> None:
     """Refuse captions in which whole sentences would count as single words. `origin` is the file that holds them."""
     captions = list(captions)
-    unsegmented = [caption for caption in captions if _is_unsegmented(caption)]
-    if len(unsegmented) > _TOLERATED_SHARE * len(captions):
+    if are_unsegmented(captions):
+        example = next(filter(_is_unsegmented, captions))
         raise CapkitError(
-            f"The captions in {origin} have no spaces between words, as in {unsegmented[0][:40]!r}, so each would "
+            f"The captions in {origin} have no spaces between words, as in {example[:40]!r}, so each would "
             "count as one word. They must be segmented first: put spaces between the words, with a tool such as jieba "
             "for Chinese, MeCab for Japanese or PyThaiNLP for Thai." + advice
         )

@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import shutil
 import zipfile
@@ -111,7 +112,21 @@ def test_results_that_cannot_be_scored_get_a_message(run_eval):
     run_eval(results=RESULTS | {9: "a dog"}).refused("captions for 9")
     run_eval("--split=all", results={1: "a dog", 2: "a bus"}).refused("no caption for 3")
     run_eval(results=dict.fromkeys(RESULTS, "一只狗在草地上跑")).refused("results.json", "segmented")
-    run_eval(references={key: ["一只狗在草地上跑"] for key in RESULTS}).refused("captions_val2014.json", "segmented")
+
+
+def test_references_without_spaces_are_scored_letter_by_letter(cli, summary_of):
+    references = {1: ["犬が芝生を走る"], 2: ["二台の赤い車です"]}
+    results = {1: "猫が芝生を走る", 2: "二台の赤い車です"}
+    summary = summary_of(references=references, results=results)
+    assert summary["scores"]["BLEU-1"] == pytest.approx(100 * 14 / 15)
+    assert "units:letters" in summary["signature"]
+    comparison = compare("results.json", "results.json", "captions_val2014.json", meteor=False)
+    assert comparison.rows[0].metrics["CIDEr"].mean == pytest.approx(summary["scores"]["CIDEr"])
+    assert "units:letters" in comparison.signature
+
+    by_words = summary_of(references={1: ["犬 が 走る"], 2: ["赤い 車"]}, results={1: "猫 が 走る", 2: "赤い 車"})
+    assert by_words["scores"]["BLEU-1"] == pytest.approx(100 * 4 / 5)
+    assert "units" not in by_words["signature"]
 
 
 def test_results_whose_id_and_file_name_disagree_are_refused(cli, run_eval, tmp_path):
@@ -271,6 +286,28 @@ def test_a_models_own_sidecars_are_no_references_after_a_copy(cli, make_set, sam
     cli("caption", folder, "--model", sample_export, "--sidecar", *style).succeeded()
     (folder / ".capkit-sidecars").unlink()
     cli("eval", folder, "--model", sample_export, "--split=all", "--no-meteor").refused("this model's own captions")
+
+
+def test_a_model_may_repeat_the_sidecars_of_the_set_that_it_learned(make_set, sample_export, tmp_path):
+    folder = make_set("red.png", "blue.png", "yellow.png")
+    (folder / "metadata.jsonl").unlink()
+    for colour in ("red", "blue", "yellow"):
+        (folder / f"{colour}.txt").write_text(f"a {colour} square on grey")
+    model = shutil.copytree(sample_export, tmp_path / "model")
+    record_splits(model, read_dataset(folder))
+    assert evaluate(folder, model, split="all", meteor=False).scores["BLEU-1"] == pytest.approx(100)
+
+
+def test_a_verbatim_model_is_scored_by_letters_as_in_training(make_set, sample_export, tmp_path):
+    folder = make_set("red.png", "blue.png")
+    rows = [{"file_name": f"{colour}.png", "text": f"a {colour} square on grey 四角い"} for colour in ("red", "blue")]
+    (folder / "metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    model = shutil.copytree(sample_export, tmp_path / "model")
+    manifest = json.loads((model / "manifest.json").read_text())
+    manifest["model"]["verbatim"] = True
+    (model / "manifest.json").write_text(json.dumps(manifest))
+    brevity_penalty = math.exp(1 - 8 / 5)  # five words, of five words and three letters
+    assert evaluate(folder, model, split="all", meteor=False).scores["BLEU-1"] == pytest.approx(100 * brevity_penalty)
 
 
 def test_unreadable_photos_are_named_together_and_give_no_score(cli, make_set, sample_export, tmp_path):
