@@ -4,6 +4,7 @@ Each subcommand imports what it needs only when it runs, which keeps `capkit --h
 """
 
 import re
+import shlex
 from collections import Counter, defaultdict
 from typing import Annotated, Any
 
@@ -42,8 +43,12 @@ class Command(TyperCommand):
             formatter.write(f"\n{self.epilog}\n")
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Refuse a second value for an option that takes one, where Typer would drop the first."""
-        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        """Refuse a second value for an option that takes one, where Typer would drop the first, and a stray word."""
+        _, strays, given = self.make_parser(ctx).parse_args(list(args))
+        takes_a_model = any(parameter.name == "model" for parameter in self.params)
+        if strays and takes_a_model and not ctx.resilient_parsing:
+            stray = shlex.quote(strays[0])
+            raise CapkitError(f"{stray} follows no option. If it is a model, write --model {stray}.")
         for parameter, count in Counter[Any](given).items():
             if count > 1 and not (parameter.multiple or parameter.is_flag or ctx.resilient_parsing):
                 raise CapkitError(f"{parameter.opts[0]} is given {count} times, and takes one value. Keep one.")

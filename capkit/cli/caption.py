@@ -36,8 +36,11 @@ Paths = Annotated[
 ]
 Fps = Annotated[float | None, typer.Option(help="Captions a second of video. By default 1.")]
 
-Out = Annotated[Path | None, _option(_OUTPUT, "Write to this file. Run again, an interrupted job resumes.")]
-Format = Annotated[str | None, options.one_of(*FORMATS, more="By default text, or what --out suggests.", panel=_OUTPUT)]
+Out = Annotated[Path | None, _option(_OUTPUT, "Write to this file. The same command resumes an interrupted job.")]
+Format = Annotated[
+    str | None,
+    options.one_of(*FORMATS, more="By default text, or what --out suggests. Tables also hold keywords.", panel=_OUTPUT),
+]
 Update = Annotated[
     bool, _option(_OUTPUT, "Caption only new and changed photos, and keep the corrections in --out.", "--update")
 ]

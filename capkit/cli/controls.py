@@ -20,7 +20,9 @@ def _option(help: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=help, rich_help_panel=_PANEL, **settings)
 
 
-Names = Annotated[Path | None, _option("Name these too, such as species or goods. One on each line.", metavar="FILE")]
+Names = Annotated[
+    Path | None, _option("A file of your own names, such as species or goods, one a line.", metavar="FILE")
+]
 
 # The option for each field of `DecodingOptions`, in the order of the help.
 _OPTIONS = {
@@ -78,6 +80,8 @@ def read_names(file: Path | None) -> tuple[str, ...]:
     """
     if file is None:
         return ()
+    if not file.exists():
+        raise CapkitError(f"--names takes a file with one name on each line, and there is no file {file}.")
     names = []
     for number, line in enumerate(read_text(file).splitlines(), 1):
         entry = line.strip().rstrip(",;").strip()

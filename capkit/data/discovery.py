@@ -107,6 +107,7 @@ def _metadata_files(folder: Path, depth: int) -> list[Path]:
 def _search_folder(folder: Path, images: Path | None, choices: Columns) -> tuple[Path, Contents]:
     """Look for a caption file, then for side-cars, then for caption files in subfolders, and last for archives."""
     reasons: list[object] = []
+    sidecar_reason = ""
 
     def try_files(paths: Iterable[Path]) -> Found:
         found = {}
@@ -124,7 +125,7 @@ def _search_folder(folder: Path, images: Path | None, choices: Columns) -> tuple
         try:
             return folder, sidecar.read_sidecars(folder, choices, images)
         except NoCaptionsError as error:
-            reasons.insert(0, error)
+            sidecar_reason = str(error)
     if found:
         caption_file, contents = _join(folder, likely or found, images)
         if choices.keys().isdisjoint(ROLES):  # or else only the file fits them
@@ -141,8 +142,13 @@ def _search_folder(folder: Path, images: Path | None, choices: Columns) -> tuple
     listing = list_folder(folder)  # archives come last, since a tar beside captions is usually what the photos came in
     archives = archives_among(listing.files, choices.get("image", ()))
     if not archives:
-        hint = "A Parquet table of names, or a file with an unusual ending, is read only if you give that file itself."
-        raise CapkitError(some_of([*reasons, hint], most=10, separator="\n  "))
+        lines = [
+            f"Found no captions to read in {folder}.",
+            some_of(reasons, most=8, separator="\n  ") or "It has no table, such as a CSV of `image,caption` rows.",
+            sidecar_reason,
+            "A Parquet table of names, or a file with an unusual ending, is read only if you give that file itself.",
+        ]
+        raise CapkitError("\n  ".join(lines))
     contents = read_archives(folder, archives, choices)
     for path, problem in listing.problems.items():
         if path.is_dir() or archive_kind(path):

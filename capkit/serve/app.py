@@ -142,6 +142,9 @@ async def _on_error(request: Request, error: Exception) -> Response:
         return Response(status_code=_CLIENT_HAS_GONE)
     if not isinstance(error, HTTPException):
         return error_response(HTTPException(500, "The server failed. Its log says why."))
+    if error.status_code == 405 and error.headers:
+        message = f"This path takes {error.headers['Allow']}, not {request.method}."
+        return error_response(HTTPException(405, message, error.headers))
     return error_response(HTTPException(404, _NO_SUCH_PATH) if error.status_code == 404 else error)
 
 

@@ -70,6 +70,7 @@ class Trainer:
     known_tokens: int  # later tokens of the vocabulary are new to the starting model
     has_learned: Callable[[], bool] | None = None  # if it says so after an epoch, cross-entropy ends
     logger: TrainingLogger | None = None  # rank 0's, while it runs
+    shown_captions: dict[str, str] = dataclasses.field(default_factory=dict)  # the last epoch's samples, by photo
 
     @property
     def total_steps(self) -> int:
@@ -222,6 +223,8 @@ class Trainer:
         if self.can_validate:
             self.logger.write(stage.name, step, epoch, {"val_cider": score}, result.captions)
             remark = " (best)" if is_kept and self.recipe.keep == "best" else ""
-            lines = "".join(f"\n  {printable(name)}: {printable(text)}" for name, text in result.captions.items())
+            changed = {name: text for name, text in result.captions.items() if text != self.shown_captions.get(name)}
+            self.shown_captions = result.captions
+            lines = "".join(f"\n  {printable(name)}: {printable(text)}" for name, text in changed.items())
             log.info("%s epoch %d, step %d: val CIDEr %.1f%s%s", stage.name, epoch, step, score, remark, lines)
         return result

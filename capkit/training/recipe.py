@@ -4,8 +4,10 @@ The fields' names are the keys of `run.json`, so they cannot change. A new field
 before it existed, since older runs resume with it.
 """
 
+import difflib
+import re
 import tomllib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -262,14 +264,32 @@ def build_recipe(preset: str, changes: Iterable[Changes], model: Architecture | 
     return change_recipe(PRESETS[preset] | ({"model": model} if model else {}), changes)
 
 
+def _keys(record: type[msgspec.Struct], prefix: str = "") -> Iterator[str]:
+    """Yield the dotted key of each of a record's settings."""
+    for field in msgspec.structs.fields(record):
+        if isinstance(field.type, type) and issubclass(field.type, msgspec.Struct):
+            yield from _keys(field.type, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name
+
+
+def _suggestion(problem: str) -> str:
+    """Return a question that names the keys nearest to the unknown one in msgspec's message, if any are near."""
+    unknown = re.search(r"unknown field `(.*?)`", problem)
+    last_parts = {key: key.rpartition(".")[2] for key in _keys(Recipe)}
+    nearest = difflib.get_close_matches(unknown[1], last_parts.values(), n=1, cutoff=0.75) if unknown else []
+    meant = [key for key, last_part in last_parts.items() if last_part in nearest]
+    return f" Did you mean {' or '.join(meant)}?" if meant else ""
+
+
 def change_recipe(recipe: Recipe | Changes, changes: Iterable[Changes]) -> Recipe:
     """Apply changes to a recipe or a preset in order, and check the result."""
     settings = reduce(_merge, changes, msgspec.to_builtins(recipe))
     try:
         return msgspec.convert(settings, Recipe, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
-        problem = str(error).replace("$.", "")
-        raise CapkitError(f"Wrong setting: {problem}. The manual's Training page lists them all.") from None
+        problem = str(error).replace("$.", "").removeprefix("Object contains ")
+        raise CapkitError(f"Wrong setting: {problem}.{_suggestion(problem)} docs/training.md lists them all.") from None
 
 
 def make_recipe(

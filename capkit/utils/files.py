@@ -170,12 +170,18 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def not_utf8(path: Path, error: UnicodeDecodeError) -> CapkitError:
+    """Return the error for a file in another encoding. Excel's plain "CSV" is such a file."""
+    in_excel = ', which Excel calls "CSV UTF-8"' if path.suffix.lower() == ".csv" else ""
+    return CapkitError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8{in_excel}.")
+
+
 def read_text(path: Path) -> str:
     """Read a UTF-8 file, with or without a byte-order mark."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise CapkitError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
+        raise not_utf8(path, error) from None
 
 
 def decode_json(text: bytes | str, kind: Any = Any) -> Any:

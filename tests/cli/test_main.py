@@ -11,6 +11,15 @@ def test_a_second_value_is_refused_where_only_one_would_be_used(cli):
     cli("eval", "photos", "--results", "a.json", "--results=b.json").refused("--results is given 2 times")
 
 
+@pytest.mark.parametrize("command", ["export", "serve", "eval photos", "bench latency"])
+def test_a_model_given_without_its_option_is_told_the_option(cli, command):
+    cli(*command.split(), "runs/my zoo").refused("--model 'runs/my zoo'")
+
+
+def test_names_given_in_place_of_their_file_are_told_so(cli):
+    cli("caption", "photo.jpg", "--names", "robin,wren").refused("one name on each line")
+
+
 def test_a_missing_package_is_named_with_the_install_command(cli):
     with mock.patch("capkit.tasks.train.train", side_effect=ModuleNotFoundError(name="torch")):
         cli("train", "photos").refused("needs torch", "pip install .")

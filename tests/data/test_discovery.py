@@ -76,6 +76,13 @@ def test_a_file_for_each_split_may_use_the_same_names_in_different_folders(tmp_p
     assert splits_in(tmp_path) == {"train/0.jpg": "train", "val/0.jpg": "val", "test/0.jpg": "test"}
 
 
+def test_a_folders_unclear_table_is_not_said_to_be_missing(tmp_path):
+    write(tmp_path / "mine.csv", "Photo;My words\ndog.jpg;A dog")
+    with pytest.raises(CapkitError, match="--columns caption='My words'") as error:
+        read_dataset(tmp_path)
+    assert "no caption file" not in str(error.value)
+
+
 def test_a_photo_in_two_split_files_is_refused(tmp_path):
     for split in ("train", "test"):
         write(tmp_path / f"{split}.csv", "image,caption\n0.jpg,A dog")
@@ -86,7 +93,7 @@ def test_a_photo_in_two_split_files_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "phrase"),
     [
-        ("a.csv", "image,caption\na.jpg,café".encode("cp1252"), "Save it as UTF-8"),
+        ("a.csv", "image,caption\na.jpg,café".encode("cp1252"), "Save it as UTF-8.*Excel"),
         ("a.json", '{"images": [{"id": 1, "file_name": "é.jpg"}]}'.encode("cp1252"), "Save it as UTF-8"),
         ("a.tsv", "image\tcaption".encode("utf-16"), "Save it as UTF-8"),
         ("a.csv", b"a.jpg,a dog", "no header row"),

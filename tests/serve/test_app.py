@@ -79,7 +79,7 @@ def test_any_other_path_is_told_the_routes(server, path):
 
 
 def test_a_wrong_method_is_refused(server):
-    server.get("/v1/captions").refused(405)
+    server.get("/v1/captions").refused(405, "POST")
 
 
 def test_the_pages_row_has_both_styles_and_an_upright_thumbnail_of_any_format(server, model, photos):

@@ -19,6 +19,15 @@ def test_a_mapping_gives_what_assignments_do(mapping):
     assert build_recipe("small", read_changes(None, mapping)) == expected
 
 
+@pytest.mark.parametrize(
+    ("assignment", "meant"),
+    [("epochs=3", "xe.epochs or scst.epochs"), ("model.widht=64", "model.width"), ("xe.seed=1", "seed")],
+)
+def test_an_unknown_setting_is_told_the_nearest(assignment, meant):
+    with pytest.raises(CapkitError, match=rf"Did you mean {meant}\?"):
+        make_recipe("small", None, [assignment])
+
+
 @pytest.mark.parametrize(("name", "start"), [("deep.json", '{"seed": '), ("deep.toml", "seed = ")])
 def test_a_deeply_nested_settings_file_is_refused(tmp_path, name, start):
     (tmp_path / name).write_text(start + "[" * 200_000)

@@ -21,6 +21,12 @@ def test_training_learns_and_keeps_its_best_model(toy_run):
     assert log_of(toy_run, "samples")[-1]["val-00-red.png"] == "a red square on grey"
 
 
+def test_a_sample_caption_is_printed_only_when_it_changes(train, tmp_path):
+    outcome = train(tmp_path / "run", "--set=xe.epochs=2", "--set=xe.learning_rate=1e-12")
+    assert outcome.err.count("val CIDEr") >= 2
+    assert outcome.err.count("  val-00-red.png: ") == 1
+
+
 def test_tensorboard_gets_the_same_metrics(toy_run):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -68,9 +68,7 @@ def read_sidecars(folder: Path, choices: Columns, images: Path | None = None) ->
         cause = f" capkit wrote {some_of(own_output)}, and its own captions are no references." if own_output else ""
         if texts and not own_output and not images:
             cause = f" If the texts are in a folder of their own, such as {min(texts).parent}, give that and --images."
-        raise NoCaptionsError(
-            f"{folder} holds no caption file, and no photo with a person's .txt or .caption file.{cause}"
-        )
+        raise NoCaptionsError(f"No photo in {folder} has a .txt or .caption file that a person wrote.{cause}")
     if [choices[role] for role in ROLES if role in choices] not in ([], [["whole"]], [["lines"]]):
         raise NoCaptionsError(f"For the side-cars in {folder}, --columns takes only caption=whole or caption=lines.")
     if own_output:

@@ -11,7 +11,7 @@ from capkit.errors import CapkitError, report_together
 from capkit.jobs.rows import KEYS, KEYWORD_SEPARATOR, Checksum, crc_of
 from capkit.jobs.writers.tables import csv_line, from_cell, to_cell
 from capkit.media.folders import is_video
-from capkit.utils.files import atomic
+from capkit.utils.files import atomic, not_utf8
 
 _BYTE_ORDER_MARK = "\ufeff"
 _KEYS_OF_EVERY_TABLE = ("image", "caption", "log_prob", "confidence", "error", "checksum")
@@ -110,7 +110,7 @@ class TableFile:
         try:
             self._content = path.read_bytes().decode()  # with its line ends as they are
         except UnicodeDecodeError as error:
-            raise CapkitError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
+            raise not_utf8(path, error) from None
         self._line_end = "\r\n" if self._content.partition("\n")[0].endswith("\r") else "\n"
         self.records = self._read(self._content.removeprefix(_BYTE_ORDER_MARK))
 
