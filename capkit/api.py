@@ -2,30 +2,30 @@
 
 import logging
 import os
+import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast, overload
+from typing import Any, TypeVar, cast, overload
 
 import numpy as np
 
 from capkit.artifacts.manifest import digest_of_weights, is_export
-from capkit.config import ExtractorSpec, ModelConfig, SourceSpec
+from capkit.config import ExtractorSpec, ModelConfig
 from capkit.decoding.caption import Caption, require_caption
 from capkit.decoding.options import DecodingOptions
 from capkit.decoding.rules import RuleMaker, Rules, warn_of_unknown_bans
 from capkit.decoding.task import DecodingTask, Found
 from capkit.errors import CapkitError, PhotoError
-from capkit.features import Features, Source, padded_to, random_features, stack, take, with_boxes_in_pixels
+from capkit.features import Features, fit_source, random_features, stack, take, with_boxes_in_pixels
 from capkit.media.images import PhotoLike, load_photo, load_pixels
 from capkit.runtime.interface import Runtime
 from capkit.runtime.loading import locate, open_runtime, resolve_model
 from capkit.runtime.options import LoadOptions
 from capkit.runtime.pipeline import CAPTIONER_STAGES, Pipeline
-from capkit.runtime.runner import Runner
 from capkit.utils.cache import key_of
 from capkit.utils.files import PathLike
 from capkit.utils.prefetch import load_batches
@@ -33,6 +33,7 @@ from capkit.utils.prefetch import load_batches
 log = logging.getLogger(__name__)
 
 ModelInput = PhotoLike | Features
+Result = TypeVar("Result")
 
 _NO_OPTIONS = DecodingOptions()
 
@@ -77,36 +78,6 @@ def _is_one_input(inputs: object) -> bool:
     return not isinstance(inputs, Iterable)
 
 
-def _fit_source(features: Features, spec: SourceSpec) -> Source:
-    """Check one source of one photo's stored features, and pad it to the model's number of tokens."""
-    needed = f"The model needs {spec.name!r} features: up to {spec.tokens} tokens of width {spec.width}, with a mask."
-    try:
-        given = Source(*features[spec.name])
-        with np.errstate(over="ignore"):  # what float32 cannot hold becomes infinite, and is refused below
-            tokens = np.asarray(given.tokens, np.float32)
-        mask = np.asarray(given.mask, bool)
-        labels = np.asarray(given.labels) if spec.classes else None
-    except KeyError:
-        raise PhotoError(f"{needed} It was given none.") from None
-    except (TypeError, ValueError):
-        raise PhotoError(f"{needed} It was given something other than such arrays.") from None
-
-    if mask.ndim != 1 or tokens.shape != (len(mask), spec.width) or not 0 < len(mask) <= spec.tokens:
-        raise PhotoError(f"{needed} It was given {list(tokens.shape)}, with a mask of {list(mask.shape)}.")
-    is_finite = np.isfinite(tokens)
-    if not is_finite[mask].all():
-        raise PhotoError(f"The {spec.name!r} features hold numbers that are not finite. Extract them again.")
-    if not is_finite.all():  # attention would multiply the masked tokens by zero, which leaves a NaN as it is
-        tokens = np.where(is_finite, tokens, 0)
-    if labels is not None:
-        if labels.shape != mask.shape or not np.isin(labels, range(len(spec.classes))).all():
-            raise PhotoError(
-                f"The model needs each of its {spec.name} labelled with one of its {len(spec.classes)} classes."
-            )
-        labels = labels.astype(np.int64)
-    return padded_to(Source(tokens, mask, labels=labels), spec.tokens)
-
-
 class LoadedModel:
     """A model on a runtime, as `load` returns it.
 
@@ -119,11 +90,14 @@ class LoadedModel:
         self.runtime = runtime
         self._features_only = features_only
         self._task = DecodingTask(config, pipeline.extractor)
-        self._runner = Runner(runtime, self._task)
+        self._lock = threading.Lock()
+        # The executor's thread starts with the first batch, and ends when the model is collected.
+        self._thread = None if runtime.device == "cpu" else ThreadPoolExecutor(1, thread_name_prefix="capkit-model")
+        self._queued_pixels: dict[int, np.ndarray] = {}  # the batches that have not begun, by `id`, oldest first
         self._unknown_bans: set[str] = set()  # those that the user has been told of
 
     @overload
-    def caption(  # type: ignore[overload-overlap]
+    def caption(
         self,
         images: ModelInput,
         alternatives: int | None = None,
@@ -214,7 +188,7 @@ class LoadedModel:
             raise CapkitError(
                 f"These features come from another {theirs.name} extractor than the model's. Use the photos."
             )
-        return PreparedInput({spec.name: _fit_source(image, spec) for spec in self.config.sources}, rules)
+        return PreparedInput({spec.name: fit_source(image, spec) for spec in self.config.sources}, rules)
 
     def caption_prepared(self, rows: Sequence[PreparedInput | PhotoError]) -> list[Caption | PhotoError]:
         """Caption what `prepare` returned, and give a caption or an error for each row.
@@ -224,11 +198,46 @@ class LoadedModel:
         """
         return self._finish(self._start(rows))
 
+    def _submit(self, work: Callable[[], Result]) -> Future[Result]:
+        """Give work its turn on the runtime, which serves one thread at a time.
+
+        On a GPU all work runs on one thread of the model's own. ONNX Runtime captures its CUDA graphs again for each
+        thread that calls it and never frees them, so a server with a thread for each request would fill the GPU. That
+        thread also lets a caller queue more batches while one runs, so that the GPU does not wait for the host.
+
+        On the CPU it runs at once in the caller's thread, under a lock: a second thread would only add its hand-over.
+        """
+        if self._thread is not None:
+            return self._thread.submit(work)
+        done: Future[Result] = Future()
+        with self._lock:
+            done.set_result(work())
+        return done
+
+    def _extract_and_prefetch(self, pixels: np.ndarray) -> None:
+        """Start the extractor, and use the time that it takes to get the next queued batch ready."""
+        self._queued_pixels.pop(id(pixels), None)
+        self.runtime.extract(pixels)
+        queued = list(self._queued_pixels.values())  # a copy, since other threads add to it
+        if queued:
+            self.runtime.prefetch(queued[0])
+
     def _search(self, rows: Sequence[PreparedInput]) -> Future[list[Found]]:
         """Queue the search for one batch, which is all pixels or all features."""
         contents = cast(list, [row.content for row in rows])
+        rules = [row.rules for row in rows]
         batch = np.stack(contents) if isinstance(contents[0], np.ndarray) else stack(contents)
-        return self._runner.search(batch, [row.rules for row in rows])
+        if self._thread is not None and isinstance(batch, np.ndarray):
+            self._queued_pixels[id(batch)] = batch
+
+        def work() -> list[Found]:
+            if isinstance(batch, np.ndarray):
+                self._extract_and_prefetch(batch)
+            else:
+                self.runtime.give_features(batch, self.config.sources)
+            return self._task.search(self.runtime, rules)
+
+        return self._submit(work)
 
     def _start(self, rows: Sequence[PreparedInput | PhotoError]) -> _StartedBatch:
         errors: dict[int, Caption | PhotoError] = {}
@@ -263,11 +272,16 @@ class LoadedModel:
             raise CapkitError("This model was loaded for stored features. For photos, leave out features_only.")
         return extractor
 
+    def _extract(self, pixels: np.ndarray) -> Features:
+        def work() -> Features:
+            self.runtime.extract(pixels[None])
+            return self.runtime.read_features(self._require_extractor().sources)
+
+        return self._submit(work).result()
+
     def features(self, photo: PhotoLike) -> Features:
         """Return the extractor's output for one photo, as a batch of one. Boxes are shares of the photo's sides."""
-        extractor = self._require_extractor()
-        pixels = load_pixels(photo, extractor.preprocessing)
-        return self._runner.extract(pixels[None], extractor.sources)
+        return self._extract(load_pixels(photo, self._require_extractor().preprocessing))
 
     def regions(self, photo: PhotoLike) -> list[Region]:
         """Return what the model's detector finds, most confident first."""
@@ -276,7 +290,7 @@ class LoadedModel:
         if not detected:
             raise CapkitError("This model has no detector. Train one with --extractor detr.")
         loaded = load_photo(photo, extractor.preprocessing)
-        batch = self._runner.extract(loaded.pixels[None], extractor.sources)
+        batch = self._extract(loaded.pixels)
         features = take(with_boxes_in_pixels(batch, [loaded.size]), 0)
         regions = []
         for spec in detected:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from capkit.config import SourceSpec
+from capkit.errors import PhotoError
 
 
 class Source(NamedTuple):
@@ -74,6 +75,36 @@ def padded_to(source: Source, tokens: int) -> Source:
         return np.pad(array[:tokens], [(0, missing), *other_axes])
 
     return source.map(fit)
+
+
+def fit_source(features: Features, spec: SourceSpec) -> Source:
+    """Check one source of one photo's stored features, and pad it to the model's number of tokens."""
+    needed = f"The model needs {spec.name!r} features: up to {spec.tokens} tokens of width {spec.width}, with a mask."
+    try:
+        given = Source(*features[spec.name])
+        with np.errstate(over="ignore"):  # what float32 cannot hold becomes infinite, and is refused below
+            tokens = np.asarray(given.tokens, np.float32)
+        mask = np.asarray(given.mask, bool)
+        labels = np.asarray(given.labels) if spec.classes else None
+    except KeyError:
+        raise PhotoError(f"{needed} It was given none.") from None
+    except (TypeError, ValueError):
+        raise PhotoError(f"{needed} It was given something other than such arrays.") from None
+
+    if mask.ndim != 1 or tokens.shape != (len(mask), spec.width) or not 0 < len(mask) <= spec.tokens:
+        raise PhotoError(f"{needed} It was given {list(tokens.shape)}, with a mask of {list(mask.shape)}.")
+    is_finite = np.isfinite(tokens)
+    if not is_finite[mask].all():
+        raise PhotoError(f"The {spec.name!r} features hold numbers that are not finite. Extract them again.")
+    if not is_finite.all():  # attention would multiply the masked tokens by zero, which leaves a NaN as it is
+        tokens = np.where(is_finite, tokens, 0)
+    if labels is not None:
+        if labels.shape != mask.shape or not np.isin(labels, range(len(spec.classes))).all():
+            raise PhotoError(
+                f"The model needs each of its {spec.name} labelled with one of its {len(spec.classes)} classes."
+            )
+        labels = labels.astype(np.int64)
+    return padded_to(Source(tokens, mask, labels=labels), spec.tokens)
 
 
 def with_boxes_in_pixels(features: Features, sizes: Sequence[tuple[int, int]]) -> Features:

@@ -30,8 +30,7 @@ from capkit.artifacts.manifest import (
     portable_config,
 )
 from capkit.config import SAMPLE_PHOTO, WEIGHTS_FILE, ExtractorSpec, ModelConfig, Precision, SourceSpec, read_config
-from capkit.decoding.controls import Controls
-from capkit.decoding.search import run_search
+from capkit.decoding.search import Controls, run_search
 from capkit.errors import DisagreementError
 from capkit.features import Features, Source, flat_names, flatten, random_features, take, unflatten
 from capkit.media.images import load_pixels

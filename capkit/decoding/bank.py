@@ -14,7 +14,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from capkit.config import Name, NameBank
-from capkit.decoding.own_names import OwnNames
 from capkit.text.names import NameFinder
 
 LOGIT_SCALE = 55.0
@@ -38,6 +37,13 @@ _USUAL_CERTAINTY = _Certainty(0.2, 0.4)
 _CERTAINTY_BY_ROLE = {"animal": _Certainty(0.5, 0.75), "place": _Certainty(0.85, 0.85)}
 _MIN_SHARE_OF_A_FAMILIAR_NAME = 0.85  # "a dog" is right, and is what the model would say, so "a beagle" must be sure
 _SHARE_THAT_LEAVES_IT_TO_THE_MODEL = 0.3
+
+
+class OwnNames(NamedTuple):
+    """A user's names. Their role is a placeholder, since each photo gives its own."""
+
+    names: list[Name]
+    embeddings: np.ndarray  # [names, width], of unit length
 
 
 class Sighting(NamedTuple):

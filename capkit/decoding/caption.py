@@ -1,15 +1,13 @@
-"""A caption, and the one way to make it from a beam."""
+"""A caption, and how its prefix and its words are joined into text."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from capkit.config import Kind, ModelConfig, Name
+from capkit.config import Kind
 from capkit.decoding.rules import Rules
-from capkit.decoding.search import Beam
 from capkit.errors import PhotoError
 from capkit.text.detokenizer import SENTENCE_ENDS, detokenize, restore_case, space_before, with_capital, with_full_stop
-from capkit.text.names import spell
 from capkit.text.verbatim import join_verbatim, literal_text
 
 
@@ -65,20 +63,3 @@ def join_prefix(prefix: str, words: Sequence[str], rules: Rules, spellings: Mapp
         if not rules.prefix_starts_with_label:  # a trigger word must stay as it is
             prefix = with_capital(prefix)
     return prefix + _space_after_prefix(words[0], rules) + text if prefix else text
-
-
-def make_caption(beam: Beam, given: int, name: Name | None, rules: Rules, config: ModelConfig) -> Caption:
-    """Return a beam's caption, with `name` in its slot. Its first `given` tokens were forced, so they cost nothing."""
-    words = [config.vocabulary[index] for index in beam.ids[given:]]
-    if name:
-        words = spell(words, name)
-    log_probs = beam.log_probs[given:]
-    spellings = config.spellings if rules.options.style == "sentence" else {}
-    return Caption(
-        text=join_prefix(rules.options.prefix, words, rules, spellings),
-        log_prob=sum(log_probs) + beam.end_log_prob,
-        words=(*rules.prefix_words, *words),
-        word_log_probs=(*[0.0] * len(rules.prefix_words), *log_probs),
-        prefix_length=len(rules.prefix_words),
-        token_ids=tuple(beam.ids),
-    )

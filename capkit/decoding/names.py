@@ -7,13 +7,11 @@ from functools import lru_cache, partial
 import numpy as np
 
 from capkit.config import ExtractorSpec, ModelConfig, Name
-from capkit.decoding.bank import Bank, Sighting
+from capkit.decoding.bank import Bank, OwnNames, Sighting
 from capkit.decoding.caption import Caption
-from capkit.decoding.controls import Cue, cued_lengths
-from capkit.decoding.own_names import embed_own_names
-from capkit.decoding.rules import Rules
+from capkit.decoding.rules import Cue, Rules, cued_lengths
 from capkit.text.english import FUNCTION_WORDS, plural_of
-from capkit.text.names import cue_token
+from capkit.text.names import cue_token, prompt_for
 from capkit.text.vocabulary import IMPOSSIBLE, Vocabulary
 
 _MIN_KEYWORD_PROBABILITY = 0.6
@@ -28,6 +26,34 @@ _LOGIT_WITHOUT_A_NAME = 5.0
 _REMEMBERED_LISTS = 8
 
 
+def _as_name(text: str) -> Name:
+    """Return a text as a name. One that starts with "the" takes no other article, and "a" is the model's to write."""
+    first_word, _, rest = text.partition(" ")
+    if rest and first_word in ("a", "an"):
+        text = rest
+    is_phrase = bool(rest) and first_word.lower() == "the"
+    return Name(text, "" if is_phrase else plural_of(text), "thing")
+
+
+def _embed_own_names(entries: tuple[str, ...], extractor: ExtractorSpec | None) -> OwnNames:
+    """Embed each "NAME" or "NAME = DESCRIPTION" of --names, by its description if it has one.
+
+    That needs the text tower once, and the cache keeps the result.
+    """
+    from capkit.extractors.text_tower import embed_texts
+
+    assert extractor  # only a model with an extractor gets a bank
+    names = []
+    prompts = []
+    for entry in entries:
+        text, _, description = (part.strip() for part in entry.partition("="))
+        names.append(_as_name(text))
+        prompts.append(prompt_for(_as_name(description or text)))
+
+    tower = extractor.parts[0]
+    return OwnNames(names, embed_texts(tower.checkpoint, prompts, fingerprint=tower.fingerprint))
+
+
 def _is_banned(name: Name, rules: Rules) -> bool:
     return rules.bans(f"{name.text} {name.plural}")
 
@@ -38,7 +64,7 @@ class Namer:
     def __init__(self, config: ModelConfig, vocabulary: Vocabulary, extractor: ExtractorSpec | None) -> None:
         assert config.names
         self.bank = Bank(config.names)
-        self.own_names = lru_cache(_REMEMBERED_LISTS)(partial(embed_own_names, extractor=extractor))
+        self.own_names = lru_cache(_REMEMBERED_LISTS)(partial(_embed_own_names, extractor=extractor))
         self._config = config
         self._vocabulary = vocabulary
         self._cues = set(config.names.cues)

@@ -1,25 +1,29 @@
-"""Turn a user's `DecodingOptions` into `Rules` in one model's tokens, or say why they cannot all hold.
+"""Turn a user's `DecodingOptions` into `Rules` in one model's tokens, and those into one photo's `Controls`.
 
-Only the model's config is needed, so this can be done before any weights are loaded.
+`RuleMaker` says why options cannot all hold. It needs only the model's config, and so runs before any weights load.
 """
 
 import logging
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
-from capkit.config import ModelConfig
+from capkit.config import ModelConfig, Name
 from capkit.decoding.options import DecodingOptions
+from capkit.decoding.search import Controls, forbid_endings, neutral_controls, with_lengths
 from capkit.errors import CapkitError, some_of
 from capkit.text.detokenizer import is_own_word
 from capkit.text.english import FUNCTION_WORDS, plurals
-from capkit.text.names import NAME_TOKENS
+from capkit.text.names import NAME_TOKENS, PLURAL_SLOT, SINGULAR_SLOT
 from capkit.text.tokenizer import tokenize
 from capkit.text.verbatim import is_marker, literal_text, split_verbatim
-from capkit.text.vocabulary import UNKNOWN, Vocabulary
+from capkit.text.vocabulary import IMPOSSIBLE, UNKNOWN, Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -237,3 +241,58 @@ class RuleMaker:
         rules = self._ordinary._make(options)
         taught_ids = range(len(self._ordinary._vocabulary.tokens), len(self._vocabulary.tokens))
         return replace(rules, banned_ids=(*rules.banned_ids, *taught_ids))
+
+
+class Cue(NamedTuple):
+    """A token that starts a caption, and tells the model to write a name, or a subject that fine-tuning taught."""
+
+    token_id: int
+    penalties: dict[int, float]  # by token id, for the words that would say it again or speak of something else
+    name: Name | None = None  # what goes into the caption's slot. A taught subject has none
+    closing_ids: Sequence[int] = ()  # the fixed text that a taught subject's captions end with
+
+
+def cued_lengths(rules: Rules, name: Name, config: ModelConfig) -> range:
+    """Return the numbers of tokens that a caption with this name may have. The cue is a token, but no word."""
+    extra_words = len(name.text.split()) - 1
+    min_length = max(len(rules.prefix_ids) + 1, rules.min_length - extra_words) + 1
+    max_length = config.architecture.max_length - 1
+    if rules.options.max_words:
+        max_length = min(max_length, rules.max_length - extra_words + 1)
+    return range(min_length, max_length + 1)
+
+
+def given_ids(rules: Rules, cue: Cue | None) -> list[int]:
+    """Return the tokens that a caption is made to start with."""
+    return [cue.token_id, *rules.prefix_ids] if cue else list(rules.prefix_ids)
+
+
+def controls_for(config: ModelConfig, vocabulary: Vocabulary, rules: Rules, cue: Cue | None) -> Controls[np.ndarray]:
+    """Return one photo's controls for its bans, its prefix, its lengths and its cue."""
+    controls = neutral_controls(config)
+    given = given_ids(rules, cue)
+    controls.prefix[: len(given)] = given
+
+    name = cue.name if cue else None
+    if rules.verbatim:  # a word may take several tokens, so the plan counts the words itself
+        controls = with_lengths(controls, rules.min_length + bool(cue), config.architecture.max_length - 1)
+    elif name:
+        lengths = cued_lengths(rules, name, config)
+        controls = with_lengths(controls, lengths[0], lengths[-1])
+    else:
+        controls = with_lengths(controls, rules.min_length, rules.max_length)
+
+    if cue:
+        controls.word_penalties[list(cue.penalties)] = list(cue.penalties.values())
+    unwritten = set(NAME_TOKENS) if config.names else set()
+    if name:
+        unwritten -= {SINGULAR_SLOT, PLURAL_SLOT} if name.plural else {SINGULAR_SLOT}
+    controls.word_penalties[[vocabulary.ids[token] for token in unwritten]] = IMPOSSIBLE
+    controls.word_penalties[list(rules.banned_ids)] = IMPOSSIBLE
+
+    if cue and cue.closing_ids:
+        controls.ending_penalties[:] = IMPOSSIBLE
+        controls.ending_penalties[cue.closing_ids[-1]] = 0
+    if rules.options.min_words or rules.options.max_words:
+        return forbid_endings(controls, rules.function_word_ids)
+    return controls

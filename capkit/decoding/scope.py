@@ -8,7 +8,7 @@ the photo with prototypes of the training photos, so this is the same on every r
 import numpy as np
 
 from capkit.config import ModelConfig
-from capkit.decoding.controls import Cue
+from capkit.decoding.rules import Cue
 from capkit.text.names import SLOTS, is_cue
 from capkit.text.vocabulary import IMPOSSIBLE, Vocabulary
 

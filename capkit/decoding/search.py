@@ -1,15 +1,67 @@
-"""One beam search on any runtime: the host's loop over the steps, and the beams that it leaves."""
+"""One beam search on any runtime: the `Controls` that steer it, the host's loop over the steps, and its beams."""
 
-from collections.abc import Callable, Mapping
-from typing import ClassVar, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from capkit.config import ModelConfig, Precision
-from capkit.decoding.controls import Controls, neutral_controls, stack_controls
 from capkit.text.vocabulary import END, IMPOSSIBLE
 
+Array = TypeVar("Array")
+
 _BEAM_BUFFERS = ("tokens", "word_log_probs", "scores")
+
+
+class Controls(NamedTuple, Generic[Array]):
+    """The step's inputs that steer each photo's search, as arrays or as tensors.
+
+    No penalty is above 0, so a beam's score still only falls, and a search may stop once its best beam has ended.
+    """
+
+    word_penalties: Array  # float32 [batch, vocab_size], added to a word's log-probability. IMPOSSIBLE bans it
+    ending_penalties: Array  # float32 [batch, vocab_size]: IMPOSSIBLE for a word that may not be the last, or else 0
+    prefix: Array  # int64 [batch, max_length]: the token that each position must take, or PAD where it is free
+    min_length: Array  # int64 [batch], in tokens before the end token
+    max_length: Array  # int64 [batch]
+
+
+def neutral_controls(config: ModelConfig) -> Controls[np.ndarray]:
+    """Return one photo's controls for a search that nothing steers, as the encoder outputs them, with no batch axis."""
+    max_length = config.architecture.max_length
+    ending_penalties = np.zeros(len(config.vocabulary), np.float32)
+    ending_penalties[config.banned_ending_ids] = IMPOSSIBLE
+    return Controls(
+        word_penalties=np.zeros(len(config.vocabulary), np.float32),
+        ending_penalties=ending_penalties,
+        prefix=np.zeros(max_length, np.int64),
+        min_length=np.array(1, np.int64),
+        max_length=np.array(max_length - 1, np.int64),
+    )
+
+
+def stack_controls(rows: Sequence[Controls[np.ndarray]]) -> Controls[np.ndarray]:
+    """Join photos' controls into a batch's."""
+    return Controls(*(np.stack(field) for field in zip(*rows, strict=True)))
+
+
+def penalise(controls: Controls[np.ndarray], ids: Sequence[int], penalty: float) -> Controls[np.ndarray]:
+    """Return controls that add a penalty, which is below 0, to these words' log-probabilities."""
+    word_penalties = controls.word_penalties.copy()
+    word_penalties[list(ids)] += penalty
+    return controls._replace(word_penalties=word_penalties)
+
+
+def forbid_endings(controls: Controls[np.ndarray], ids: Sequence[int]) -> Controls[np.ndarray]:
+    """Return controls under which no caption ends on one of these words."""
+    ending_penalties = controls.ending_penalties.copy()
+    ending_penalties[list(ids)] = IMPOSSIBLE
+    return controls._replace(ending_penalties=ending_penalties)
+
+
+def with_lengths(controls: Controls[np.ndarray], min_length: int, max_length: int) -> Controls[np.ndarray]:
+    """Return controls with other limits on the number of tokens."""
+    return controls._replace(min_length=np.array(min_length, np.int64), max_length=np.array(max_length, np.int64))
 
 
 class Searcher(Protocol):

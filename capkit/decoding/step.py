@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from capkit.decoding.controls import Controls
+from capkit.decoding.search import Controls
 from capkit.models.captioner import Captioner, Memory
 from capkit.models.layers import Cache, attention_bias
 from capkit.text.vocabulary import END, IMPOSSIBLE, PAD, START, UNKNOWN

@@ -12,15 +12,17 @@ from typing import NamedTuple
 import numpy as np
 
 from capkit.config import ExtractorSpec, ModelConfig, Name
-from capkit.decoding.caption import Caption, make_caption
+from capkit.decoding.bank import Sighting
+from capkit.decoding.caption import Caption, join_prefix
 from capkit.decoding.kinds import kind_probabilities, with_kind
-from capkit.decoding.names import Namer, Sighting
+from capkit.decoding.names import Namer
 from capkit.decoding.options import DecodingOptions
 from capkit.decoding.rules import RuleMaker, Rules
 from capkit.decoding.scope import ScopeChooser
 from capkit.decoding.search import Beam, Searcher, answer_queries, read_beams
 from capkit.decoding.steering import Plan, Steering
 from capkit.errors import PhotoError
+from capkit.text.names import spell
 from capkit.text.vocabulary import Vocabulary
 
 
@@ -105,8 +107,25 @@ class DecodingTask:
         """Return the best beams' captions of a search that the caller ran, as a benchmark with forced steps does."""
         return self.captions([Found(self.plain_rules, beams) for beams in read_beams(runtime)], runtime)
 
-    def _caption(self, found: Found) -> Caption | PhotoError:
-        captions = [make_caption(beam, found.given, found.name, found.rules, self.config) for beam in found.beams]
+    def _caption_of_beam(self, beam: Beam, found: Found) -> Caption:
+        """Return a beam's caption, with the photo's name in its slot. The tokens that were forced cost nothing."""
+        rules = found.rules
+        words = [self.config.vocabulary[index] for index in beam.ids[found.given :]]
+        if found.name:
+            words = spell(words, found.name)
+        log_probs = beam.log_probs[found.given :]
+        spellings = self.config.spellings if rules.options.style == "sentence" else {}
+        return Caption(
+            text=join_prefix(rules.options.prefix, words, rules, spellings),
+            log_prob=sum(log_probs) + beam.end_log_prob,
+            words=(*rules.prefix_words, *words),
+            word_log_probs=(*[0.0] * len(rules.prefix_words), *log_probs),
+            prefix_length=len(rules.prefix_words),
+            token_ids=tuple(beam.ids),
+        )
+
+    def _caption_of_photo(self, found: Found) -> Caption | PhotoError:
+        captions = [self._caption_of_beam(beam, found) for beam in found.beams]
         if self._namer and found.sighting:
             captions = [self._namer.checked(caption, found.sighting, found.rules) for caption in captions]
             if found.rules.verbatim:  # the bank cannot judge a user's own words
@@ -126,4 +145,4 @@ class DecodingTask:
         """
         fix = "Check the features and the weights." if runtime.precision == "fp32" else "Try --precision fp32."
         problem = f"The model gave numbers that are not finite on {runtime.name} in {runtime.precision}. {fix}"
-        return [self._caption(photo) if photo.beams else PhotoError(problem) for photo in found]
+        return [self._caption_of_photo(photo) if photo.beams else PhotoError(problem) for photo in found]

@@ -7,7 +7,7 @@
 The encoder's `memory_*` include the neutral values of `Controls`, which a steered search overwrites.
 
 Every buffer has the batch as its first axis. A stage is loaded when it is first needed. A runtime serves one thread at
-a time; `capkit.runtime.runner` shares one between threads.
+a time; `capkit.api.LoadedModel` shares one between threads.
 """
 
 from abc import ABC, abstractmethod
@@ -17,7 +17,7 @@ import msgspec
 import numpy as np
 
 from capkit.config import POOLED, Precision, SourceSpec
-from capkit.decoding.controls import Array, Controls
+from capkit.decoding.search import Array, Controls
 from capkit.features import Features, batch_size, flat_names, flatten, unflatten
 
 Stage = Literal["extractor", "encoder", "step"]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.backends import cudnn
 
 from capkit.config import TUNED, WEIGHTS_FILE, ModelConfig, Precision, SourceSpec, read_config
-from capkit.decoding.controls import Controls
+from capkit.decoding.search import Controls
 from capkit.decoding.step import Beams, BeamStep, State
 from capkit.errors import CapkitError
 from capkit.extractors.build import load_extractor

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from capkit.decoding.controls import Controls
+from capkit.decoding.search import Controls
 from capkit.decoding.step import Beams, BeamStep, Sampling
 from capkit.features import Features, batch_size
 from capkit.models.captioner import Captioner

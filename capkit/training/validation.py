@@ -10,9 +10,8 @@ from msgspec.structs import replace
 from capkit.config import ModelConfig
 from capkit.data.photo import Photo
 from capkit.decoding.caption import require_caption
-from capkit.decoding.controls import neutral_controls, stack_controls
 from capkit.decoding.options import DecodingOptions
-from capkit.decoding.search import read_beams, run_search
+from capkit.decoding.search import neutral_controls, read_beams, run_search, stack_controls
 from capkit.decoding.task import DecodingTask
 from capkit.features import Features
 from capkit.models.captioner import Captioner

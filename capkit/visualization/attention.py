@@ -10,7 +10,7 @@ import numpy as np
 from capkit.api import LoadedModel
 from capkit.config import ModelConfig, SourceSpec
 from capkit.decoding.caption import Caption
-from capkit.decoding.controls import neutral_controls, stack_controls
+from capkit.decoding.search import neutral_controls, stack_controls
 from capkit.errors import CapkitError
 from capkit.features import Features, Source
 from capkit.runtime.interface import DECODER_ATTENTION, ENCODER_ATTENTION, Runtime

@@ -8,11 +8,10 @@ from unittest import mock
 import pytest
 from msgspec.structs import replace
 
-from capkit.decoding.controls import Cue
-from capkit.decoding.flaws import REPEAT_PENALTY
 from capkit.decoding.options import DecodingOptions
+from capkit.decoding.rules import Cue
 from capkit.decoding.search import Beam
-from capkit.decoding.steering import Steering, really_differ
+from capkit.decoding.steering import REPEAT_PENALTY, Steering, really_differ
 from capkit.decoding.task import DecodingTask
 from capkit.errors import PhotoError
 from capkit.features import random_features, take

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from capkit.decoding.controls import Controls
+from capkit.decoding.search import Controls
 from capkit.decoding.step import BeamSelection
 from capkit.text.vocabulary import END, IMPOSSIBLE, PAD, UNKNOWN
 from capkit_kernels.projection.reference import prepare

@@ -92,7 +92,7 @@ def test_the_next_batch_is_made_ready_while_the_gpu_has_work(model, photos):
     queued = threading.Semaphore(0)
     gpu_was_busy = []
 
-    def search(*arguments, real=model._runner.search):
+    def search(*arguments, real=model._search):
         future = real(*arguments)
         queued.release()
         return future
@@ -104,7 +104,7 @@ def test_the_next_batch_is_made_ready_while_the_gpu_has_work(model, photos):
         real(arrays)
 
     model.warm_up([3])
-    with mock.patch.object(model._runner, "search", search), mock.patch.object(memory, "prefetch", prefetch):
+    with mock.patch.object(model, "_search", search), mock.patch.object(memory, "prefetch", prefetch):
         texts = [caption.text for caption in model.stream(photos[:9])]
     assert texts == [expected_text(photo) for photo in photos[:9]]
     assert gpu_was_busy == [False, True, True]  # each batch is copied once, and only the first holds the GPU up

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from capkit.config import read_config
-from capkit.decoding.controls import neutral_controls
+from capkit.decoding.search import neutral_controls
 from capkit.features import random_features
 from capkit.training.captions import Captions
 from capkit.training.wording import endings_to_ban

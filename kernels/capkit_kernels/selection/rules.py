@@ -15,7 +15,7 @@ BANNED = tl.constexpr(-1e9)  # far below any real score
 
 
 class Rules(NamedTuple):
-    """The tensors that hold the rules. Those from `word_penalties` on are `capkit.decoding.controls.Controls`."""
+    """The tensors that hold the rules. Those from `word_penalties` on are `capkit.decoding.search.Controls`."""
 
     bans: Tensor  # float32 [kinds, vocab_size]: 0 for an allowed word, and BANNED for any other
     ban_at: Tensor  # [max_length], the row of `bans` that applies at each position
