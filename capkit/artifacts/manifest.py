@@ -13,7 +13,7 @@ import msgspec
 from capkit.config import MANIFEST_FILE, WEIGHTS_FILE, Count, ExtractorSpec, ModelConfig, Precision, Settings
 from capkit.errors import CapkitError
 from capkit.migrations import decode_stored, format_version
-from capkit.runtime.interface import NEXT, Beam, Stage
+from capkit.runtime.interface import NEXT, BeamWidth, Stage
 from capkit.utils.cache import key_of, remembered_digest
 from capkit.utils.files import file_digest, require_inside
 
@@ -174,7 +174,7 @@ class Manifest(Settings, frozen=True):
     model: ModelConfig | None  # None in a cache entry that is not for engines
     extractor: ExtractorSpec | None
     weights_sha256: str | None  # of the model's weights file
-    beam: Beam
+    beam: BeamWidth
     max_batch: Annotated[int, msgspec.Meta(ge=1, le=MAX_BATCH_LIMIT)]
     versions: dict[str, str]  # of the libraries that wrote it
     reference: StoredFile  # inputs, with torch's outputs for them

@@ -34,7 +34,7 @@ from capkit.decoding.search import Controls, run_search
 from capkit.errors import DisagreementError
 from capkit.features import Features, Source, flat_names, flatten, random_features, take, unflatten
 from capkit.media.images import load_pixels
-from capkit.runtime.interface import BEAM_STATE, CONTROL_NAMES, Runtime, Stage
+from capkit.runtime.interface import BEAM_STATE, CONTROL_BUFFERS, Runtime, Stage
 from capkit.runtime.pipeline import Pipeline
 from capkit.text.vocabulary import IMPOSSIBLE, UNKNOWN
 from capkit.utils.cache import remembered_digest
@@ -134,7 +134,7 @@ def record_captioner(runtime: Runtime, config: ModelConfig) -> Reference:
     runtime.give_features(features, config.sources)
     reference, log_probs = _record_search(runtime, max_length, "state")
 
-    neutral = Controls(*runtime.read(*CONTROL_NAMES))
+    neutral = Controls(*runtime.read(*CONTROL_BUFFERS))
     controls = _controls_against(reference["state/tokens"][-1, :, 0], neutral)
     steered_states, _ = _record_search(runtime, max_length, "steered", controls)
     reference |= steered_states

@@ -14,7 +14,7 @@ from capkit.data.columns import columns_option
 from capkit.data.dataset import Dataset
 from capkit.data.photo import PathIndex, Photo, path_parts, without_extension
 from capkit.errors import CapkitError, some_of
-from capkit.jobs.writers.coco import coco_number
+from capkit.jobs.writers.text import coco_number
 from capkit.media.fingerprint import fingerprint
 
 _BY_ID = "the data set's own id"

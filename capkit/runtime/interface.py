@@ -24,7 +24,7 @@ Stage = Literal["extractor", "encoder", "step"]
 
 DEFAULT_BEAM = 5
 MAX_BEAM = 64
-Beam = Annotated[int, msgspec.Meta(ge=1, le=MAX_BEAM)]
+BeamWidth = Annotated[int, msgspec.Meta(ge=1, le=MAX_BEAM)]
 
 MEMORY = "memory_"  # starts the names of the step's inputs that stay the same throughout a search
 NEXT = "next_"  # starts the name of a step's output that replaces one of its inputs
@@ -34,12 +34,12 @@ ENCODER_ATTENTION = "encoder_attention"
 DECODER_ATTENTION = "decoder_attention"
 # The fields of `capkit.decoding.step.Beams`, for code that must not import torch.
 BEAM_STATE = ("position", "last", "tokens", "word_log_probs", "scores", "finished", "ancestors")
-CONTROL_NAMES = tuple(MEMORY + field for field in Controls._fields)
+CONTROL_BUFFERS = tuple(MEMORY + field for field in Controls._fields)
 
 
 def name_controls(controls: Controls[Array]) -> dict[str, Array]:
     """Return the controls under their buffers' names."""
-    return dict(zip(CONTROL_NAMES, controls, strict=True))
+    return dict(zip(CONTROL_BUFFERS, controls, strict=True))
 
 
 def bucket(batch: int, max_batch: int) -> int:

@@ -22,7 +22,7 @@ from capkit.extractors.build import load_extractor
 from capkit.features import flat_names, flatten, unflatten
 from capkit.models.captioner import Captioner, Memory
 from capkit.models.storage import DTYPES, load_model, read_tensors
-from capkit.runtime.interface import CACHE, CONTROL_NAMES, MEMORY, NEXT, Stage, name_controls
+from capkit.runtime.interface import CACHE, CONTROL_BUFFERS, MEMORY, NEXT, Stage, name_controls
 from capkit.runtime.pipeline import Pipeline
 from capkit_kernels.lowering import REFERENCE, Lowering
 
@@ -69,7 +69,7 @@ def memory_and_state(tensors: Tensors, layers: int) -> tuple[Memory, State]:
 
 def find_controls(tensors: Tensors) -> Controls[Tensor]:
     """Gather the controls from a step's named inputs."""
-    return Controls(*(tensors[name] for name in CONTROL_NAMES))
+    return Controls(*(tensors[name] for name in CONTROL_BUFFERS))
 
 
 class ExtractorStage(nn.Module):
@@ -129,7 +129,7 @@ class EnsembleEncoder(nn.Module):
         outputs = {}
         for index, member in enumerate(self.members):
             for name, tensor in member(tensors).items():
-                is_shared = name in Beams._fields or name in CONTROL_NAMES
+                is_shared = name in Beams._fields or name in CONTROL_BUFFERS
                 outputs[name if is_shared else f"{index}/{name}"] = tensor
         return outputs
 

@@ -17,7 +17,7 @@ import msgspec
 from capkit.config import Architecture, Count, Settings, Share, Size, VisionSettings
 from capkit.errors import CapkitError
 from capkit.registry import DEFAULT_EXTRACTOR, REGISTRY
-from capkit.runtime.interface import DEFAULT_BEAM, Beam
+from capkit.runtime.interface import DEFAULT_BEAM, BeamWidth
 from capkit.utils.files import decode_json, read_text
 
 Rate = Annotated[float, msgspec.Meta(gt=0, le=1)]
@@ -84,7 +84,7 @@ class Recipe(Settings, frozen=True):
     max_regions: Size = 50  # of other tools' features
     xe: CrossEntropySettings = msgspec.field(default_factory=CrossEntropySettings)
     scst: SelfCriticalSettings = msgspec.field(default_factory=SelfCriticalSettings)
-    beam: Beam = DEFAULT_BEAM
+    beam: BeamWidth = DEFAULT_BEAM
     seed: Whole = 0
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 where the hardware has it
     compile: bool = False

@@ -10,7 +10,7 @@ from capkit.config import SourceSpec
 from capkit.errors import DisagreementError
 from capkit.features import Source, flat_names, flatten, take
 from capkit.runtime.backends.eager import TorchRuntime
-from capkit.runtime.interface import CONTROL_NAMES
+from capkit.runtime.interface import CONTROL_BUFFERS
 from capkit.runtime.loading import locate
 from capkit.runtime.stages import StageModules
 from capkit.text.vocabulary import END
@@ -63,7 +63,7 @@ def test_a_state_that_is_not_carried_over_is_noticed(model, reference):
         check_runtime(runtime, reference, None, model.config, [2])
 
 
-@pytest.mark.parametrize("ignored", CONTROL_NAMES)
+@pytest.mark.parametrize("ignored", CONTROL_BUFFERS)
 def test_each_ignored_control_is_noticed(ignored):
     model = with_bias(tiny_model(), {END: 1})  # its captions are neither the shortest nor the longest
     runtime = eager(model, 3)

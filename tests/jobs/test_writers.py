@@ -15,8 +15,8 @@ from capkit.data.table import is_own_output
 from capkit.errors import CapkitError
 from capkit.jobs.rows import Layout, Row
 from capkit.jobs.writers import FORMATS, choose_format
-from capkit.jobs.writers.coco import coco_ids
 from capkit.jobs.writers.tables import from_cell
+from capkit.jobs.writers.text import coco_ids
 from tests.media.support import square
 
 CAPTIONED = Row("a.jpg", "a dog", -1.5, confidence=0.6, checksum="c7-bc2fe6b1")

@@ -233,7 +233,7 @@ import atexit, sys
 from capkit.cli.main import main
 unused = {"torch", "transformers", "onnx", "av", "pillow_heif", "pylibjxl", "pyarrow", "lxml"}
 unused |= {f"capkit.jobs.{name}" for name in ("ray_job", "ray_cluster", "journal", "update", "sidecars", "xmp")}
-unused |= {f"capkit.jobs.writers.{name}" for name in ("tables", "coco", "contact_sheet")}
+unused |= {f"capkit.jobs.writers.{name}" for name in ("tables", "contact_sheet")}
 atexit.register(lambda: print(unused & sys.modules.keys()))
 main()
 """

@@ -1,7 +1,7 @@
 """The formats that `caption` writes, and the choice among them.
 
-To add a format, write a function `(rows, file, layout)` in a new file here, and give it an entry in `FORMATS`. `rows`
-yields each `Row` of jobs/rows.py as it is made, and `file` is open for text. A writer is imported only when it is used.
+A writer is a function `(rows, file, layout)`. `rows` yields each `Row` of jobs/rows.py as it is made, and `file` is
+open for text. `FORMATS` names it in a string, so that it is imported only when it is used.
 """
 
 from pathlib import Path
@@ -28,7 +28,7 @@ FORMATS = {
     "jsonl": Format("tables:write_json_lines", (".jsonl", ".ndjson"), has_checksums=True),
     "csv": Format("tables:write_csv", (".csv",), has_checksums=True),
     "parquet": Format("tables:write_parquet", (".parquet", ".pq"), has_checksums=True, is_binary=True),
-    "coco": Format("coco:write_coco", (".json",), takes="photos", holds_extras=False),
+    "coco": Format("text:write_coco", (".json",), takes="photos", holds_extras=False),
     "vtt": Format("text:write_vtt", (".vtt",), takes="one video", holds_extras=False),
     "html": Format("contact_sheet:write_contact_sheet", (".html", ".htm")),
 }

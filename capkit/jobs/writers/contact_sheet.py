@@ -8,7 +8,7 @@ from typing import TextIO
 
 from capkit.errors import PhotoError
 from capkit.jobs.rows import Layout, Row
-from capkit.jobs.writers.text import clock
+from capkit.jobs.writers.text import timestamp
 from capkit.media.images import PhotoLike, thumbnail
 from capkit.utils.display import printable
 
@@ -53,7 +53,7 @@ def image_tag(photo: PhotoLike) -> str:
 
 
 def _card(row: Row) -> str:
-    place = row.image if row.start is None else f"{row.image} at {clock(row.start)}"
+    place = row.image if row.start is None else f"{row.image} at {timestamp(row.start)}"
     name = f"<small>{as_text(place)}</small>"
     if row.caption is None:
         message = f"<p><b>No caption.</b> {as_text(row.error)}</p>"
