@@ -14,7 +14,7 @@ from capkit.artifacts import shipped
 from capkit.artifacts.graphs import example_of
 from capkit.config import BUNDLED_MODEL
 from capkit.extractors.build import new_extractor
-from capkit.extractors.siglip2_checkpoint import TOWER_READERS
+from capkit.extractors.siglip2_fast import TOWER_READERS
 from capkit.runtime.pipeline import Pipeline
 from capkit.runtime.stages import StageModules
 from capkit_export.onnx_graph.tracing import trace

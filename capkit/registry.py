@@ -30,6 +30,9 @@ _DETECTOR_SETTINGS = ("detector_size", "regions", "threshold", "least_regions")
 REGISTRY = {
     "siglip": Entry("capkit.extractors.contrastive.Contrastive", "google/siglip-base-patch16-224", has_text_tower=True),
     "siglip2": Entry("capkit.extractors.siglip2.MergingSiglip", "google/siglip2-base-patch16-224", has_text_tower=True),
+    "siglip2_fast": Entry(
+        "capkit.extractors.siglip2.FastSiglip", "google/siglip2-base-patch16-224", has_text_tower=True
+    ),
     "clip": Entry("capkit.extractors.contrastive.Contrastive", "openai/clip-vit-base-patch32", has_text_tower=True),
     "resnet": Entry("capkit.extractors.resnet.ResNet", "microsoft/resnet-50"),
     "detr": Entry("capkit.extractors.detr.Detr", "facebook/detr-resnet-50", settings=_DETECTOR_SETTINGS),

@@ -17,7 +17,7 @@ from capkit.artifacts.manifest import Agreement, Export, Graph, GraphFile, Graph
 from capkit.artifacts.optimize import EXTRACTOR_WEIGHTS, tensor_specs, write_graph
 from capkit.artifacts.verify import batches_to_check, check_runtime, new_export, record_with_torch, reference_of
 from capkit.config import ModelConfig, Precision, read_config
-from capkit.extractors.siglip2_checkpoint import TOWER_READERS
+from capkit.extractors.siglip2_fast import TOWER_READERS
 from capkit.features import flat_names, flatten, random_features
 from capkit.runtime.backends.onnx import OnnxCpuRuntime
 from capkit.runtime.interface import MEMORY, NEXT, Stage

@@ -18,7 +18,7 @@ from capkit.artifacts.manifest import DEFAULT_MAX_BATCH, Export, GraphSet
 from capkit.artifacts.optimize import CAPTIONER_WEIGHTS, EXTRACTOR_WEIGHTS, write_graph
 from capkit.artifacts.verify import new_export
 from capkit.config import BUNDLED_MODEL, CONFIG_FILE, WEIGHTS_FILE, Precision
-from capkit.extractors.siglip2_checkpoint import TOWER_READERS
+from capkit.extractors.siglip2_fast import TOWER_READERS
 from capkit.runtime.interface import Stage
 from capkit.runtime.pipeline import Pipeline
 from capkit.utils.cache import key_of, remembered_digest

@@ -17,7 +17,7 @@ from capkit.config import Name, NameBank
 from capkit.text.names import NameFinder
 
 LOGIT_SCALE = 55.0
-_PHOTO_CENTRING = 0.5  # how much of the mean photo is taken away
+PHOTO_CENTRING = 0.5  # how much of the mean photo is taken away
 # Bonuses are added to logits. People and familiar things are commoner than the rest, and so are a user's own names.
 _KNOWN_BONUS = 1.0
 _OWN_NAME_BONUS = 3.0
@@ -154,6 +154,6 @@ class Bank:
     def look(self, pooled: np.ndarray, own: OwnNames | None = None) -> Sighting:
         """Compare one photo's pooled token [width] with the bank, and with the user's own names."""
         token = np.nan_to_num(np.asarray(pooled, np.float32), posinf=0, neginf=0)
-        direction = token / (np.linalg.norm(token) + 1e-12) - _PHOTO_CENTRING * self._mean_photo
+        direction = token / (np.linalg.norm(token) + 1e-12) - PHOTO_CENTRING * self._mean_photo
         sighting = self._sighting(self._embeddings.logits(direction))
         return self._with_own_name(sighting, direction, own) if own else sighting

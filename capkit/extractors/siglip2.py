@@ -1,8 +1,10 @@
-"""The `siglip2` extractor: SigLIP 2's vision tower (Tschannen et al., 2025), with its tokens merged down to 49.
+"""The `siglip2` and `siglip2_fast` extractors: SigLIP 2's vision tower (Tschannen et al., 2025), with merged tokens.
 
 The tower is written out here, because merging happens inside its layers. `siglip2_checkpoint.py` reads its weights.
 Models are trained on exactly these features, so another way of merging needs another name in the registry.
 """
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +14,8 @@ from capkit.config import SourceSpec, VisionSettings
 from capkit.extractors.base import GRID_TOKENS, Backbone, unmasked
 from capkit.extractors.contrastive import SIGLIP_MEAN, SIGLIP_STD
 from capkit.extractors.hub import naming_a_bad_checkpoint
-from capkit.extractors.siglip2_checkpoint import TowerConfig, read_tower
+from capkit.extractors.siglip2_checkpoint import Tower, TowerConfig, read_tower
+from capkit.extractors.siglip2_fast import read_fast_tower
 from capkit.extractors.token_merging import match_tokens, membership, merge_schedule, merge_tokens
 from capkit.features import Features
 
@@ -118,18 +121,18 @@ class _PoolingHead(nn.Module):
 
 
 class MergingSiglip(Backbone):
-    """Gives the pooled token, and 49 merged tokens with the patches that each covers.
+    """Gives the pooled token, and merged tokens with the patches that each covers.
 
     It takes any SigLIP or SigLIP 2 checkpoint of a fixed resolution.
     """
 
-    def __init__(self, checkpoint: str, settings: VisionSettings) -> None:
+    def __init__(self, checkpoint: str, settings: VisionSettings, read: Callable[[str], Tower] = read_tower) -> None:
         super().__init__(SIGLIP_MEAN, SIGLIP_STD)
-        config, weights, self._fingerprint = read_tower(checkpoint)
+        config, weights, self._fingerprint, merges_by_layer = read(checkpoint)
         self.size = config.image_size
         patches = (config.image_size // config.patch_size) ** 2
-        self.token_count = min(patches, GRID_TOKENS)
-        schedule = merge_schedule(patches, self.token_count, config.num_hidden_layers)
+        schedule = merges_by_layer or merge_schedule(patches, min(patches, GRID_TOKENS), config.num_hidden_layers)
+        self.token_count = patches - sum(schedule)
         with torch.device("meta"):  # without memory or random values: the checkpoint's tensors take their place
             self.embeddings = _Embeddings(config, patches)
             self.layers = nn.ModuleList(_Layer(config, merges) for merges in schedule)
@@ -155,3 +158,10 @@ class MergingSiglip(Backbone):
         tokens = self.post_layernorm(tokens)
         grid = unmasked(tokens)._replace(patches=membership(token_of_patch, self.token_count))
         return {"pooled": unmasked(self.head(tokens, sizes)), "grid": grid}
+
+
+class FastSiglip(MergingSiglip):
+    """The same network on a smaller picture, with the weights that `siglip2_fast.py` makes."""
+
+    def __init__(self, checkpoint: str, settings: VisionSettings) -> None:
+        super().__init__(checkpoint, settings, read_fast_tower)

@@ -4,7 +4,6 @@ This needs neither torch nor transformers, so a small install can fill the tower
 """
 
 import re
-from collections.abc import Callable
 from typing import NamedTuple
 
 import msgspec
@@ -39,6 +38,7 @@ class Tower(NamedTuple):
     config: TowerConfig
     weights: dict[str, np.ndarray]  # float32, under the names of `MergingSiglip`'s parameters
     fingerprint: str
+    merges: tuple[int, ...] | None = None  # how many each layer makes. By default, as many as leave 49 tokens
 
 
 def _read_config(checkpoint: str) -> TowerConfig:
@@ -74,7 +74,3 @@ def read_tower(checkpoint: str) -> Tower:
         fingerprint = fingerprint_of_arrays(weights.values())
         _fuse_projections(weights, config.num_hidden_layers)
     return Tower(config, weights, fingerprint)
-
-
-# The extractors that are a `MergingSiglip`, each with the function that reads its tower from a checkpoint.
-TOWER_READERS: dict[str, Callable[[str], Tower]] = {"siglip2": read_tower}

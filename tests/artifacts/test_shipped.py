@@ -15,7 +15,7 @@ from capkit.artifacts.on_demand import cached_export
 from capkit.config import BUNDLED_MODEL
 from capkit.errors import CapkitError
 from capkit.extractors.build import new_extractor
-from capkit.extractors.siglip2_checkpoint import TOWER_READERS
+from capkit.extractors.siglip2_fast import TOWER_READERS
 from capkit.runtime.loading import locate
 from capkit.runtime.pipeline import Pipeline
 from tests.support import CAT

@@ -1,0 +1,1 @@
+"""Make the adapters of the `siglip2_fast` extractor."""
