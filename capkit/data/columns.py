@@ -32,6 +32,7 @@ _KINDS = {
     "caption": f"{_ENGLISH}({_PICTURE}|annotations?)?{_TEXT}s?(text|str|raw)?{_ENGLISH}",
     "translation": f"{_PICTURE}?{_TEXT}s?{_LANGUAGE}|{_LANGUAGE}{_TEXT}s?",
     "answer": "(response|answer|completion|output|reference|report|conversation|message)s?(text|str)?",
+    "prompt": f"{_PICTURE}?(prompt|comment)s?(text)?",
     "question": "questions?",
     "split": ".*(split|partition).*",
     "set": "(data|image)?(set|subset|fold|phase|stage|usage)(name|type)?",
@@ -44,7 +45,7 @@ _KINDS = {
     "end": "(end|stop|to)(time)?(s|sec|secs|seconds)?",
 }
 IMAGE_KINDS = ("image", "id")
-CAPTION_KINDS = ("caption", "translation", "answer")
+CAPTION_KINDS = ("caption", "translation", "answer", "prompt")
 VERDICT_KINDS = ("rejected", "accepted", "status")
 _SPLIT_FLAG = re.compile(r"\W*(?:is|in)[\W_]*([a-z][\w ]*)\W*", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)?")
@@ -211,6 +212,7 @@ class ColumnChooser:
         named = self.of_kind("caption") or self.of_kind("translation") or ([] if is_quiz else answers)
         named = [name for name in named if name.rpartition(".")[0] not in self.of_kind(*CAPTION_KINDS)]
         named = named or [name for name in self._free if kind_of(name.rpartition(".")[2]) == "caption"]
+        named = named or self._lone_prompt(images)
         if not named:
             parents = {name.rpartition(".")[0] for name in self._free}
             others = [name for name in self._free if name not in images and name not in parents]
@@ -221,6 +223,16 @@ class ColumnChooser:
         if len(set(map(letters_of, filled))) > 1:
             raise CapkitError(self.question(f"the captions may be in {' or '.join(filled)}", "caption", filled))
         return filled or named[:1]
+
+    def _lone_prompt(self, images: Sequence[str]) -> list[str]:
+        """Return `prompt` or `comment`, if no other column has several words, and it is no question or stock phrase."""
+        named = list(filter(self._holds_text, self.of_kind("prompt")))
+        others = [name for name in self._free if name not in (*images, *named)]
+        if any(" " in text_of(cell) for name in others for cell in self._sample(name)):
+            return []
+        texts = [str(cell).strip() for name in named for cell in self._sample(name) if cell]
+        statements = {text for text in texts if not text.endswith("?")}
+        return named if 2 * len(statements) > len(texts) else []
 
     def _holds_text(self, name: str) -> bool:
         cells = (row.cells.get(name) for row in self._rows)

@@ -60,15 +60,15 @@ def test_numbers_an_empty_column_and_a_translation_are_no_rivals(tmp_path, heade
     assert captions_in(write_table(tmp_path / "a.csv", ["image", header, "caption"], rows)) == CAPTIONS
 
 
-@pytest.mark.parametrize("header", ["output", "caption_de", "fr_caption", "Caption (中文)", "text_zh"])
+@pytest.mark.parametrize("header", ["output", "prompt", "Comments", "caption_de", "fr_caption", "Caption (中文)", "text_zh"])
 def test_a_tables_only_text_may_have_a_vaguer_name(tmp_path, header):
     rows = [[name, number, "euler", caption] for number, (name, caption) in enumerate(PAIRS)]
     write_table(tmp_path / "a.csv", ["image", "caption_id", "sampler", header], rows)
     assert captions_in(tmp_path) == CAPTIONS
 
 
-@pytest.mark.parametrize("prompt", ["Describe this photo.", "Describe corner {}."])
-def test_a_prompt_is_a_caption_only_if_the_user_says_so(tmp_path, prompt):
+@pytest.mark.parametrize("prompt", ["Describe this photo.", "What is in corner {}?"])
+def test_a_stock_prompt_or_a_question_is_no_caption(tmp_path, prompt):
     rows = [[name, prompt.format(number)] for number, name in enumerate(CAPTIONS)]
     assert printed_columns(write_table(tmp_path / "a.csv", ["image", "prompt"], rows)) == "caption=prompt"
 
