@@ -12,7 +12,7 @@ from capkit.features import Features
 from capkit.models.captioner import Captioner
 from capkit.text.vocabulary import PAD
 
-WEIGHTS = {"pooled": 1.0, "names": 0.05, "grid": 0.3, "words": 0.2}
+WEIGHTS = {"pooled": 1.0, "names": 0.1, "grid": 0.3, "words": 0.2}
 _TEMPERATURE = 2.0
 _CAPTIONS_OF_A_PHOTO = 2
 

@@ -44,11 +44,6 @@ class Whitening(NamedTuple):
         """Turn weights [rank, channels] for whitened samples into those for plain ones."""
         return self._shrink(rows) * self.scales
 
-    def undo(self, rows: Tensor) -> Tensor:
-        """Undo `of_weights`."""
-        growing = self._replace(shrinkage=self.shrinkage / (self.shrinkage - 1))
-        return growing._shrink(rows / self.scales)
-
 
 class LowRankLinear(nn.Module):
     """A frozen linear layer, with an adapter and a change of its bias that can be learned."""
@@ -73,12 +68,6 @@ class LowRankLinear(nn.Module):
         up = self.gain * self.output_whitening.of_weights(self.up).T
         shift = self.gain * self.output_whitening.of_weights(self.shift)[0]
         return up, down, shift - up @ (down @ self.mean)
-
-    def start_from(self, up: Tensor, down: Tensor, shift: Tensor) -> None:
-        """Take on what `change` returned in an earlier run."""
-        self.down.data = self.input_whitening.undo(down)
-        self.up.data = self.output_whitening.undo(up.T / self.gain)
-        self.shift.data = self.output_whitening.undo((shift + up @ (down @ self.mean))[None] / self.gain)
 
     def forward(self, tokens: Tensor) -> Tensor:
         up, down, shift = self.change()

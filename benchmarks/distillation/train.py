@@ -24,19 +24,17 @@ from benchmarks.distillation.low_rank import LowRankLinear, Muon
 from capkit.config import BUNDLED_MODEL, Preprocessing, VisionSettings
 from capkit.extractors.siglip2 import MergingSiglip
 from capkit.extractors.siglip2_checkpoint import read_tower
-from capkit.extractors.siglip2_fast import PATCHES_ON_A_SIDE, shrunk
-from capkit.extractors.token_merging import merge_schedule
+from capkit.extractors.siglip2_fast import shrunk
 from capkit.features import Source, stack
 from capkit.media.images import load_pixels
-from capkit.models.storage import load_model, read_tensors, write_tensors
+from capkit.models.storage import load_model, write_tensors
 from capkit.registry import default_checkpoint
 
 _BATCH = 8
 _CALIBRATION_BATCHES = 8
-_SHIFT_RATE_FACTOR = 5
-_SHARE_OF_THE_START = 0.6  # a run at a high rate leaves noise in its adapters, which then do best when weakened
+_MATRIX_RATE = 9e-5
+_SHIFT_RATE = 5e-4
 _WARMUP_STEPS = 10
-_TOKEN_COUNTS = (36, 49)  # each step merges down to one of them, so that both can be judged afterwards
 _STEPS_BETWEEN_REPORTS = 50
 
 
@@ -55,13 +53,6 @@ class _Embeddings(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         patches = functional.unfold(images, self.patch_size, stride=self.patch_size).mT
         return self.patch_embedding(patches) + self.positions + self.shift
-
-
-def _merge_down_to(tower: Any, tokens: int) -> None:
-    tower.token_count = tokens
-    schedule = merge_schedule(PATCHES_ON_A_SIDE**2, tokens, len(tower.layers))
-    for layer, merges in zip(tower.layers, schedule, strict=True):
-        layer.merges = merges
 
 
 def _losses(tower: MergingSiglip, loss: Loss, examples: Sequence[Example]) -> dict[str, Tensor]:
@@ -110,32 +101,20 @@ def _save(adapters: dict[str, LowRankLinear], embeddings: _Embeddings, file: Pat
     write_tensors(file, {name: tensor.half().contiguous() for name, tensor in tensors.items()})
 
 
-def _load(adapters: dict[str, LowRankLinear], embeddings: _Embeddings, file: Path) -> None:
-    tensors = {name: tensor.float() for name, tensor in read_tensors(file).items()}
-    embeddings.shift.data = _SHARE_OF_THE_START * tensors["embeddings.position_embedding.weight.shift"]
-    for name, adapter in adapters.items():
-        up = _SHARE_OF_THE_START * tensors[f"{name}.weight.up"]
-        shift = _SHARE_OF_THE_START * tensors[f"{name}.bias.shift"]
-        adapter.start_from(up, tensors[f"{name}.weight.down"], shift)
-
-
-def distil(examples: list[Example], steps: int, rate: float, start: Path | None, out: Path) -> None:
+def distil(examples: list[Example], steps: int, out: Path) -> None:
     """Train the adapters, and write them to `out` after each report."""
     torch.manual_seed(0)
-    rng = random.Random(steps)
+    rng = random.Random(0)
     loss = Loss(load_model(BUNDLED_MODEL))
     tower: Any = MergingSiglip(default_checkpoint("siglip2"), VisionSettings(), lambda place: shrunk(read_tower(place)))
     tower.requires_grad_(False)
     tower.embeddings = _Embeddings(tower.embeddings)
-    _merge_down_to(tower, min(_TOKEN_COUNTS))
     adapters = _add_adapters(tower, lambda: _backward(_losses(tower, loss, rng.sample(examples, _BATCH))))
-    if start:
-        _load(adapters, tower.embeddings, start)
 
     matrices = [matrix for adapter in adapters.values() for matrix in (adapter.up, adapter.down)]
     shifts = [tower.embeddings.shift, *(adapter.shift for adapter in adapters.values())]
-    adam = torch.optim.Adam(shifts, _SHIFT_RATE_FACTOR * rate, betas=(0.9, 0.98), eps=1e-12)
-    optimizers = [Muon(matrices, rate), adam]
+    adam = torch.optim.Adam(shifts, _SHIFT_RATE, betas=(0.9, 0.98), eps=1e-12)
+    optimizers = [Muon(matrices, _MATRIX_RATE), adam]
     schedules = [
         torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / _WARMUP_STEPS, 1 - step / steps))
         for optimizer in optimizers
@@ -147,7 +126,6 @@ def distil(examples: list[Example], steps: int, rate: float, start: Path | None,
         if len(waiting) < _BATCH:
             waiting = rng.sample(examples, len(examples))
         batch = [waiting.pop() for _ in range(_BATCH)]
-        _merge_down_to(tower, rng.choice(_TOKEN_COUNTS))
         tower.zero_grad()
         losses = _losses(tower, loss, batch)
         _backward(losses)
@@ -166,12 +144,10 @@ def main() -> None:
     parser.add_argument("dataset", type=Path)
     parser.add_argument("--features", type=Path, required=True, help="the data set's `siglip2` features")
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--steps", type=int, default=850, help=f"of {_BATCH} pictures each")
-    parser.add_argument("--rate", type=float, default=6e-5, help="the learning rate, which falls evenly to zero")
-    parser.add_argument("--start", type=Path, help="an earlier run's adapters")
+    parser.add_argument("--steps", type=int, default=640, help=f"of {_BATCH} pictures each")
     arguments = parser.parse_args()
     examples = read_examples(arguments.dataset, arguments.features)
-    distil(examples, arguments.steps, arguments.rate, arguments.start, arguments.out)
+    distil(examples, arguments.steps, arguments.out)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Turn SigLIP 2's published tower into the smaller one of the `siglip2_fast` extractor, without torch.
 
-It reads a picture of 160 pixels, which is 100 patches where the published one reads 196. Small adapters, which
+It reads a picture of 176 pixels, which is 121 patches where the published one reads 196. Small adapters, which
 `benchmarks.distillation` trained to give `siglip2`'s features, are added to its weights, and so cost nothing to run.
 Models are trained on exactly these features, so other adapters or merges need another name in the registry.
 """
@@ -19,25 +19,26 @@ from capkit.utils.cache import fingerprint_of_arrays
 log = logging.getLogger(__name__)
 
 ADAPTERS_FILE = Path(__file__).with_name("siglip2_fast.safetensors")
-PATCHES_ON_A_SIDE = 10
-MERGES = (6, 6, 6, 6, 6, 6, 6, 6, 3, 0, 0, 0)  # in each layer
+PATCHES_ON_A_SIDE = 11
+MERGES = (4, 4, 4, 8, 8, 12, 16, 16, 0, 0, 0, 0)  # in each layer. Early merges save more time, and do far more harm
 # Of google/siglip2-base-patch16-224, the only weights that the adapters fit.
 _PUBLISHED_FINGERPRINT = "48b2746c045cac66e7828f96144e56fee44e1ad0921ff5f6ae4d1636e11540e7"
 _POSITIONS = "embeddings.position_embedding.weight"
 
 
-def shrunk(tower: Tower, side: int = PATCHES_ON_A_SIDE) -> Tower:
-    """Return the tower for a picture with `side` patches on a side, by leaving out the middle rows and columns.
+def shrunk(tower: Tower) -> Tower:
+    """Return the tower for the smaller picture, by leaving out the middle rows and columns of its positions.
 
     That keeps neighbours together, and the few positions on the edge whose tokens the tower uses as scratch space.
     Interpolating the positions, as is usual, blurs both, and does three times the harm to the names that it sees.
     """
     config = tower.config
+    side = PATCHES_ON_A_SIDE
     full_side = config.image_size // config.patch_size
-    kept = np.r_[: side // 2, full_side - side // 2 : full_side]
+    kept = np.r_[: side // 2, full_side - (side + 1) // 2 : full_side]
     grid = tower.weights[_POSITIONS].reshape(full_side, full_side, -1)
     tower.weights[_POSITIONS] = grid[np.ix_(kept, kept)].reshape(side * side, -1)
-    return tower._replace(config=replace(config, image_size=side * config.patch_size))
+    return tower._replace(config=replace(config, image_size=side * config.patch_size), merges=MERGES)
 
 
 def add_adapters(weights: dict[str, np.ndarray], adapters: Mapping[str, np.ndarray]) -> None:
@@ -64,7 +65,7 @@ def read_fast_tower(checkpoint: str) -> Tower:
     adapters = safetensors.numpy.load_file(ADAPTERS_FILE)
     add_adapters(tower.weights, adapters)
     fingerprint = fingerprint_of_arrays([*adapters.values(), np.array(MERGES, "<i8")])
-    return tower._replace(fingerprint=fingerprint, merges=MERGES)
+    return tower._replace(fingerprint=fingerprint)
 
 
 # The extractors that are a `MergingSiglip`, each with the function that reads its tower from a checkpoint.

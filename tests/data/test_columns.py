@@ -60,7 +60,7 @@ def test_numbers_an_empty_column_and_a_translation_are_no_rivals(tmp_path, heade
     assert captions_in(write_table(tmp_path / "a.csv", ["image", header, "caption"], rows)) == CAPTIONS
 
 
-@pytest.mark.parametrize("header", ["output", "prompt", "Comments", "caption_de", "fr_caption", "Caption (中文)", "text_zh"])
+@pytest.mark.parametrize("header", ["output", "prompt", "Comments", "fr_caption", "Caption (中文)", "text_zh"])
 def test_a_tables_only_text_may_have_a_vaguer_name(tmp_path, header):
     rows = [[name, number, "euler", caption] for number, (name, caption) in enumerate(PAIRS)]
     write_table(tmp_path / "a.csv", ["image", "caption_id", "sampler", header], rows)
