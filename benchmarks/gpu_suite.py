@@ -85,6 +85,10 @@ def checking_parts() -> list[Part]:
         "test-training": _pytest("tests/gpu/test_training.py"),
     }
     parts = [Part(name, command, _TEST_SECONDS) for name, command in selections.items()]
+    # An H100 runs these kernels' matmuls with instructions that an A100 lacks, unless Triton is told not to.
+    for name in ("test-projection", "test-encoder"):
+        command = ["env", "DISABLE_MMA_V3=1", *selections[name]]
+        parts.append(Part(f"{name}-as-a100", command, _TEST_SECONDS, needs=("nvidia-smi",)))
     # On an H100, racecheck itself crashes in cuBLAS's matmuls, so it gets the workloads that have none.
     for tool, workloads in {"memcheck": "", "racecheck": "few or plugins"}.items():
         # torch's allocator would hide an overrun inside its own large blocks.
@@ -103,7 +107,7 @@ def timed_parts(model: Path, on_gpu: bool) -> list[Part]:
     seconds = 1 if on_gpu else 0
     latency = f"-m capkit bench latency --json --seconds {seconds}"
     paper_size = f"{latency} --preset lregt --precision {'fp16' if on_gpu else 'fp32'}"
-    photos = 10_000 if on_gpu else 20
+    photos = 20_000 if on_gpu else 20
     table = [
         ("fused", _python(f"{paper_size} --runtime fused --batch 1"), 90, gpu),
         ("fused-256", _python(f"{paper_size} --runtime fused --batch 256"), 60, gpu),
@@ -129,12 +133,11 @@ def compare_with_targets(outcomes: Sequence[Outcome]) -> Iterator[str]:
 
     latency = measured("fused", "captioner")
     throughput = measured("fused-256", "captioner", "per_second")
-    from_pixels = measured("bundled", "vision") + measured("bundled", "captioner")
     targets = [
-        ("Paper size, batch 1, ms", latency, "at most", 1.5),
+        ("Paper size, batch 1, ms", latency, "at most", 1.0),
         ("Times as fast as torch.compile", measured("compile", "captioner") / latency, "at least", 2),
-        ("Paper size, batch 256, captions a second", throughput, "at least", 30_000),
-        ("The bundled model from decoded pixels, ms", from_pixels, "at most", 2),
+        ("Paper size, batch 256, captions a second", throughput, "at least", 40_000),
+        ("The bundled model from one JPEG, ms", measured("bundled", "total"), "at most", 2.5),
     ]
     for title, value, bound, target in targets:
         if math.isnan(value):
@@ -268,8 +271,7 @@ def plan(options: argparse.Namespace, work: Path) -> list[list[Part]]:
         wheels = [wheel.resolve() for wheel in options.wheels.glob("*.whl")]
         install = _python("-m pip install --no-index --no-deps --target", work / "packages", *wheels)
         groups.append([Part("wheels", install, 60)])
-    [backbone] = json.loads((ROOT / "capkit" / "bundled" / "config.json").read_bytes())["extractor"]["parts"]
-    write_model = _python(f"-m benchmarks.offline_model --extractor {backbone['name']}", work / "model")
+    write_model = _python("-m benchmarks.offline_model", work / "model")
     untimed = [Part("model", write_model, _TEST_SECONDS), *checking_parts()]
     if options.store:
         command = _python("-m benchmarks.stored_captions", options.store.resolve(), options.out.resolve())

@@ -1,4 +1,7 @@
-"""Write a model of the bundled one's size whose extractor has seeded random weights, for timing without a network."""
+"""Write a model of the bundled one's size whose extractor has seeded random weights, for timing without a network.
+
+`siglip2_fast` exists only for the published weights, so this model's tower does a third more arithmetic.
+"""
 
 import argparse
 from pathlib import Path
@@ -10,13 +13,12 @@ from msgspec.structs import replace
 from capkit.config import BUNDLED_MODEL
 from capkit.extractors.build import new_extractor
 from capkit.models.storage import load_model, save_model
-from capkit.registry import DEFAULT_EXTRACTOR
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--extractor", choices=["siglip", "siglip2"], default=DEFAULT_EXTRACTOR)
+    parser.add_argument("--extractor", choices=["siglip", "siglip2"], default="siglip2")
     parser.add_argument("--layers", type=int, default=12, help="of the extractor; fewer make long folder runs short")
     options = parser.parse_args()
 

@@ -128,13 +128,13 @@ def model_launches(width: int, precision: str, decoder: str, batch: int) -> tupl
     return launches, descriptions[0]
 
 
-def tower_launches(precision: str) -> list[Launch]:
-    """Return the launches of one layer of the fused `siglip2` tower."""
+def tower_launches(precision: str, patches: int) -> list[Launch]:
+    """Return the launches of one layer of the fused SigLIP tower."""
     with torch.device("meta"):
-        tokens = torch.empty(1, 196, 768, dtype=DTYPES[precision])
+        tokens = torch.empty(1, patches, 768, dtype=DTYPES[precision])
         norm = torch.nn.LayerNorm(768, dtype=tokens.dtype)
-        projected = tokens.new_empty(196, 3 * 768 + 64)
-        groups = Groups(torch.empty(1, 196), tokens.new_empty(1, 196), torch.arange(196)[None])
+        projected = tokens.new_empty(patches, 3 * 768 + 64)
+        groups = Groups(torch.empty(1, patches), tokens.new_empty(1, patches), torch.arange(patches)[None])
 
     def layer(_: object) -> None:
         token_attention(projected, groups.log_sizes, 12, out=tokens[0])
@@ -165,7 +165,7 @@ def collect_jobs(options: argparse.Namespace) -> Iterator[Job]:
         print(f"{case}: {step_description}")
         plugins = []
         if precision in HALF_PRECISIONS:
-            launches += tower_launches(precision)
+            launches += tower_launches(precision, patches=196) + tower_launches(precision, patches=121)
             plugins = plugin_launches(width, precision, decoder, batch)
         for capability in options.sm:
             yield from (Job(case, launch, capability) for launch in launches)

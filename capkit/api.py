@@ -184,9 +184,10 @@ class LoadedModel:
             return PreparedInput(load_pixels(image, self._require_extractor().preprocessing), rules)
         theirs = getattr(image, "extractor", None)
         ours = self.pipeline.extractor
-        if theirs and ours and theirs.identity != ours.identity:  # the whole store is wrong, and not just this row
-            raise CapkitError(
-                f"These features come from another {theirs.name} extractor than the model's. Use the photos."
+        if theirs and ours and theirs.identity not in (ours.identity, ours.teacher.identity):
+            raise CapkitError(  # the whole store is wrong, and not just this row
+                f"These features come from another {theirs.name} extractor than the model's {ours.name}. "
+                "Use the photos."
             )
         return PreparedInput({spec.name: fit_source(image, spec) for spec in self.config.sources}, rules)
 

@@ -149,6 +149,20 @@ class ExtractorSpec(Settings, frozen=True):
         tuned_digest = self.tuning.digest if self.tuning else None
         return self.name, (fingerprints, tuned_digest), self.preprocessing, self.sources, self.settings
 
+    @property
+    def teacher(self) -> "ExtractorSpec":
+        """For `siglip2_fast`, the `siglip2` that it imitates, whose features suit the same models. Otherwise itself."""
+        if self.name != "siglip2_fast" or self.tuning:
+            return self
+        [part] = self.parts
+        fingerprint, _, adapters = part.fingerprint.partition("+")
+        teacher = replace(self, parts=(replace(part, name="siglip2", fingerprint=fingerprint),))
+        if not adapters:
+            return teacher
+        pooled, grid = self.sources
+        full_size = replace(self.preprocessing, size=224)
+        return replace(teacher, preprocessing=full_size, sources=(pooled, replace(grid, patches=196)))
+
     def located(self, weights: str | None) -> "ExtractorSpec":
         """Return this extractor with its checkpoints at the places that `--weights` names."""
         recorded = {part.name: part.checkpoint for part in self.parts}

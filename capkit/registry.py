@@ -11,7 +11,7 @@ from pathlib import Path
 
 from capkit.errors import CapkitError
 
-DEFAULT_EXTRACTOR = "siglip2"
+DEFAULT_EXTRACTOR = "siglip2_fast"
 NO_WEIGHTS = "none"  # the checkpoint of an extractor that loads nothing
 
 

@@ -7,6 +7,7 @@ import pytest
 import capkit
 from capkit.config import BUNDLED_MODEL, read_config
 from capkit.data.dataset import read_dataset
+from capkit.extractors.siglip2_fast import ADAPTERS_FILE
 from capkit.metrics.scores import cider
 from capkit.metrics.wording import ends_badly
 from capkit.text.english import grammar_slips, subject_of
@@ -21,7 +22,7 @@ CONFIG = read_config(BUNDLED_MODEL)
 
 def test_it_fits_its_budget():
     assert CONFIG.extractor.parts[0].checkpoint == "google/siglip2-base-patch16-224"
-    assert sum(file.stat().st_size for file in BUNDLED_MODEL.iterdir()) <= 28e6
+    assert sum(file.stat().st_size for file in (*BUNDLED_MODEL.iterdir(), ADAPTERS_FILE)) <= 28e6
 
 
 def test_its_recipes_build_its_architecture():

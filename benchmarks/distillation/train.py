@@ -11,6 +11,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ _WARMUP_STEPS = 10
 _STEPS_BETWEEN_REPORTS = 50
 
 
-class _Embeddings(nn.Module):
+class LearnedEmbeddings(nn.Module):
     """The tower's embeddings with their convolution as a linear layer, and with positions that can be learned."""
 
     def __init__(self, original: Any) -> None:
@@ -68,7 +69,7 @@ def _backward(losses: dict[str, Tensor]) -> None:
     torch.stack([WEIGHTS[name] * value for name, value in losses.items()]).sum().backward()
 
 
-def _add_adapters(tower: MergingSiglip, run_batch: Callable[[], None]) -> dict[str, LowRankLinear]:
+def add_adapters(tower: MergingSiglip, run_batch: Callable[[], None]) -> dict[str, LowRankLinear]:
     """Give each linear layer before the pooling head an adapter, whitened for what `run_batch` sends through it."""
     linears = {name: module for name, module in tower.named_modules() if isinstance(module, nn.Linear)}
     linears = {name: linear for name, linear in linears.items() if not name.startswith("head.")}
@@ -93,7 +94,8 @@ def _add_adapters(tower: MergingSiglip, run_batch: Callable[[], None]) -> dict[s
 
 
 @torch.no_grad()
-def _save(adapters: dict[str, LowRankLinear], embeddings: _Embeddings, file: Path) -> None:
+def save_adapters(adapters: dict[str, LowRankLinear], embeddings: LearnedEmbeddings, file: Path) -> None:
+    """Write the file that `siglip2_fast.add_adapters` reads."""
     tensors = {"embeddings.position_embedding.weight.shift": embeddings.shift.data}
     for name, adapter in adapters.items():
         up, down, shift = adapter.change()
@@ -108,8 +110,8 @@ def distil(examples: list[Example], steps: int, out: Path) -> None:
     loss = Loss(load_model(BUNDLED_MODEL))
     tower: Any = MergingSiglip(default_checkpoint("siglip2"), VisionSettings(), lambda place: shrunk(read_tower(place)))
     tower.requires_grad_(False)
-    tower.embeddings = _Embeddings(tower.embeddings)
-    adapters = _add_adapters(tower, lambda: _backward(_losses(tower, loss, rng.sample(examples, _BATCH))))
+    tower.embeddings = LearnedEmbeddings(tower.embeddings)
+    adapters = add_adapters(tower, lambda: _backward(_losses(tower, loss, rng.sample(examples, _BATCH))))
 
     matrices = [matrix for adapter in adapters.values() for matrix in (adapter.up, adapter.down)]
     shifts = [tower.embeddings.shift, *(adapter.shift for adapter in adapters.values())]
@@ -121,7 +123,7 @@ def distil(examples: list[Example], steps: int, out: Path) -> None:
     ]
 
     waiting: list[Example] = []
-    sums: dict[str, float] = defaultdict(float)
+    recent: dict[str, list[float]] = defaultdict(list)
     for step in range(1, steps + 1):
         if len(waiting) < _BATCH:
             waiting = rng.sample(examples, len(examples))
@@ -133,10 +135,10 @@ def distil(examples: list[Example], steps: int, out: Path) -> None:
             optimizer.step()
             schedule.step()
         for name, value in losses.items():
-            sums[name] += value.item()
+            recent[name].append(value.item())
         if step % _STEPS_BETWEEN_REPORTS == 0 or step == steps:
-            print(step, {name: round(sums.pop(name) / _STEPS_BETWEEN_REPORTS, 4) for name in WEIGHTS}, flush=True)
-            _save(adapters, tower.embeddings, out)
+            print(step, {name: round(fmean(recent.pop(name)), 4) for name in WEIGHTS}, flush=True)
+            save_adapters(adapters, tower.embeddings, out)
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace another ex
 Precisions = Annotated[
     list[str] | None,
     options.one_of(
-        *PRECISIONS, more="Repeat for several. By default fp32 and, on siglip2, int8; --trt adds fp16.", panel=_GRAPHS
+        *PRECISIONS, more="Repeat for several. By default fp32 and, on SigLIP 2, int8; --trt adds fp16.", panel=_GRAPHS
     ),
 ]
 Beam = Annotated[int | None, typer.Option(help="The width of the beam search. By default 5.", rich_help_panel=_GRAPHS)]

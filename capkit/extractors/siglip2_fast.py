@@ -64,8 +64,8 @@ def read_fast_tower(checkpoint: str) -> Tower:
     tower = shrunk(tower)
     adapters = safetensors.numpy.load_file(ADAPTERS_FILE)
     add_adapters(tower.weights, adapters)
-    fingerprint = fingerprint_of_arrays([*adapters.values(), np.array(MERGES, "<i8")])
-    return tower._replace(fingerprint=fingerprint)
+    digest = fingerprint_of_arrays([*adapters.values(), np.array(MERGES, "<i8")])
+    return tower._replace(fingerprint=f"{tower.fingerprint}+{digest}")  # `ExtractorSpec.teacher` reads both parts
 
 
 # The extractors that are a `MergingSiglip`, each with the function that reads its tower from a checkpoint.

@@ -135,7 +135,7 @@ def model_files(folder: Path, weights: str | None = None) -> Iterator[Path]:
 
 def is_made_for_int8(extractor: ExtractorSpec | None) -> bool:
     """Whether a model runs in int8 on a CPU by default. Those on other extractors lose more, and stay in fp32."""
-    return extractor is not None and extractor.name in ("siglip2", "siglip2_fast")
+    return extractor is not None and extractor.name in ("siglip2_fast", "siglip2")
 
 
 def _supported_precisions(pipeline: Pipeline, runtime: str, device: str) -> tuple[Precision, ...]:

@@ -101,7 +101,7 @@ def export(
         out: The folder to write.
         trt: Also build TensorRT engines, and with them the default graphs for machines that have no GPU.
         arch: The GPU to build for, such as "sm80". By default the one that is here, or else an A100.
-        precisions: Any of fp32, fp16, bf16 and int8. By default fp32, and for a model on `siglip2` also int8. With
+        precisions: Any of fp32, fp16, bf16 and int8. By default fp32, and for a model on SigLIP 2 also int8. With
             `trt`, by default fp16.
         beam: The width of the beam search, which is fixed in the graphs. By default 5.
         max_batch: The largest batch. By default 64.

@@ -72,8 +72,8 @@ def extract(
     """Write a data set's features to the store `out`. Called again, it adds only what is missing or has changed.
 
     `settings` are assignments such as "vision.regions=20". A photo that cannot be read costs only itself.
-    The default `extractor` is the one that began the store, or else siglip2. `load_options` are `capkit.load`'s
-    runtime, device, precision, batch and weights.
+    The default `extractor` is the one that began the store, or else siglip2_fast. `load_options` are
+    `capkit.load`'s runtime, device, precision, batch and weights.
     """
     options = LoadOptions(**load_options)
     if options.beam is not None or options.trust_engines:

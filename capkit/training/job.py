@@ -126,6 +126,14 @@ def read_extra_captions(path: Path, dataset: Dataset) -> list[list[str]]:
     return groups
 
 
+def _read_start(folder: Path, options: Options) -> ModelConfig:
+    """Read a starting model's config. One on a distilled extractor moves to its teacher if the options name that."""
+    base = read_config(folder)
+    if base.extractor and options.named.get("extractor") == base.extractor.teacher.name:
+        return replace(base, extractor=base.extractor.teacher)
+    return base
+
+
 def _has_bundled_weights(options: Options, bundled: ModelConfig) -> bool:
     """Whether --weights names a copy of the weights that the bundled model's extractor has."""
     from capkit.extractors.build import new_extractor
@@ -137,7 +145,7 @@ def _has_bundled_weights(options: Options, bundled: ModelConfig) -> bool:
 
 def _bundled_model_serves(options: Options) -> bool:
     """Whether a run from the bundled model can honour all the options. If not, say why."""
-    bundled = read_config(BUNDLED_MODEL)
+    bundled = _read_start(BUNDLED_MODEL, options)
     try:
         recipe = build_recipe(FINE_TUNE, options.changes, bundled.architecture)
     except CapkitError:
@@ -311,7 +319,7 @@ def plan_job(options: Options) -> Job:
     preset = _choose_preset(options, record, len(train_photos))
     from_bundled = record.from_bundled if record else preset == FINE_TUNE
     start = options.start or (BUNDLED_MODEL if from_bundled else None)
-    base = read_config(start) if start else None
+    base = _read_start(start, options) if start else None
     start_extractor = base.extractor if base else None
     if base and record:
         start_extractor = record.features.extractor

@@ -33,9 +33,9 @@ class FittedClassifier(Settings, frozen=True):
 
 
 def classifier_for(extractor: ExtractorSpec) -> KindClassifier | None:
-    """Return capkit's classifier if it was fitted to this very extractor."""
+    """Return capkit's classifier if it was fitted to this very extractor, or to the one that it imitates."""
     fitted = msgspec.json.decode(CLASSIFIER_FILE.read_bytes(), type=FittedClassifier)
-    parts = [(part.name, part.fingerprint) for part in extractor.parts]
+    parts = [(part.name, part.fingerprint) for part in extractor.teacher.parts]
     return fitted.classifier if parts == [(fitted.extractor, fitted.fingerprint)] else None
 
 

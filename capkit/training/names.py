@@ -41,7 +41,7 @@ def _embedded_names(extractor: ExtractorSpec, device: str) -> tuple[tuple[Name, 
     """Return the list's names and their embeddings. The bundled model has them ready for its own extractor."""
     names, prompts = read_name_list()
     bundled = read_config(BUNDLED_MODEL)
-    has_the_same_tower = bundled.extractor and bundled.extractor.identity == extractor.identity
+    has_the_same_tower = bundled.extractor and bundled.extractor.teacher.identity == extractor.teacher.identity
     if has_the_same_tower and bundled.names and bundled.names.names == tuple(names):
         return bundled.names.names, bundled.names.embeddings
     vectors = embed_texts(extractor.parts[0].checkpoint, prompts, device)

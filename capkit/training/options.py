@@ -105,13 +105,14 @@ def extractor_conflicts(options: Options, recipe: Recipe, spec: ExtractorSpec | 
 
 
 def same_features(base: ModelConfig, sources: Sequence[SourceSpec], extractor: ExtractorSpec | None) -> bool:
-    """Whether a model was trained on features like these, or on their extractor's tuned form."""
+    """Whether a model was trained on features like these, or on their extractor's tuned or distilled form."""
     inputs = tuple(source.as_input(labels=base.architecture.semantics) for source in sources)
     if inputs != base.sources:
         return False
     if base.extractor is None or extractor is None:
         return base.extractor is extractor
-    return replace(base.extractor, tuning=None).identity == replace(extractor, tuning=None).identity
+    own = replace(base.extractor, tuning=None)
+    return replace(extractor, tuning=None).identity in (own.identity, base.extractor.teacher.identity)
 
 
 def start_conflicts(options: Options, recipe: Recipe, base: ModelConfig, start: object) -> Iterator[str]:

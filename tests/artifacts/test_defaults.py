@@ -33,6 +33,7 @@ def modern_cpu(monkeypatch):
     ("extractor", "options", "device", "expected"),
     [
         ("siglip2", {}, "cpu", "int8"),
+        ("siglip2_fast", {}, "cpu", "int8"),
         ("siglip2", {"precision": "fp32"}, "cpu", "fp32"),
         ("siglip2", {"runtime": "torch"}, "cpu", "fp32"),
         ("siglip2", {}, "cuda:0", "fp16"),

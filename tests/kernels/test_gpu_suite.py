@@ -45,7 +45,7 @@ def test_a_part_that_fails_or_hangs_costs_only_itself(monkeypatch, tmp_path, cap
     assert '"p50_ms": 1.25' in (tmp_path / "last.out").read_text()  # the row was written before the suite ended
     printed = capsys.readouterr().out
     assert "| the cause" in printed
-    assert "batch 1, ms: 1.25 (at most 1.5: met)" in printed
+    assert "batch 1, ms: 1.25 (at most 1.0: missed)" in printed
 
 
 def test_a_part_imports_from_the_users_own_path(monkeypatch, tmp_path):
@@ -84,13 +84,13 @@ def test_each_target_is_met_missed_or_not_measured():
         Outcome("fused", "passed", results=[ROW]),
         Outcome("compile", "passed", results=[ROW | {"p50_ms": 2.0}]),
         Outcome("fused-256", "ran out of time"),
-        Outcome("bundled", "passed", results=[ROW, ROW | {"stage": "vision"}, ROW | {"stage": "load"}]),
+        Outcome("bundled", "passed", results=[ROW, ROW | {"stage": "total", "p50_ms": 2.0}]),
     ]
     assert [line.partition(": ")[2] for line in compare_with_targets(outcomes)] == [
-        "1.25 (at most 1.5: met)",
+        "1.25 (at most 1.0: missed)",
         "1.60 (at least 2: missed)",
         "not measured",
-        "2.50 (at most 2: missed)",
+        "2.00 (at most 2.5: met)",
     ]
 
 

@@ -11,7 +11,9 @@ from tests.kernels.cases import DEVICE, assert_near, on_gpu, random_tensors, tin
 BATCH = 2
 
 
-@pytest.mark.parametrize(("tokens", "merges", "width"), [(37, 9, 24), (5, 4, 16), on_gpu(196, 16, 768)])
+@pytest.mark.parametrize(
+    ("tokens", "merges", "width"), [(37, 9, 24), (5, 4, 16), on_gpu(196, 16, 768), on_gpu(121, 4, 768)]
+)
 def test_merging_equals_its_reference(tokens, merges, width):
     random = random_tensors(torch.float16)
     keys = random(BATCH, tokens, 16)

@@ -16,6 +16,7 @@ from unittest import mock
 import pytest
 
 from capkit.cli import bench, main
+from capkit.cli.app import app as top_level
 from capkit.utils.devices import built_for_cuda
 from tests.doubles.driver import environment_with_driver
 
@@ -141,7 +142,7 @@ def test_info_says_no_to_every_gpu_path_and_names_the_fix(outcomes):
 
 
 def test_every_command_is_tried():
-    for prefix, app in (("", main.app), ("bench ", bench.app)):
+    for prefix, app in (("", top_level), ("bench ", bench.app)):
         for registered in app.registered_commands:
             name = prefix + (registered.name or registered.callback.__name__)
             assert any(command.startswith(f"{name} ") for command in COMMANDS), name

@@ -60,7 +60,7 @@ def test_a_store_is_not_mixed_with_another_extractors_features(cli, sample_photo
     [
         ("--set=extractor=resnet", "Choose the extractor with --extractor"),
         ("--set=xe.epochs=3", "does not use --set xe.epochs"),
-        ("--set=vision.regions=5", "siglip2 extractor takes no settings"),
+        ("--set=vision.regions=5", "siglip2_fast extractor takes no settings"),
         ("--fps=1", "--fps is for videos"),
         ("--columns=caption=Text", "no column 'Text'"),
         ("--images=nowhere", "Cannot find the photos"),

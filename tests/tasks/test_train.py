@@ -35,7 +35,7 @@ def test_without_out_the_same_command_resumes(cli, toy_set, toy_store, tmp_path,
     monkeypatch.chdir(tmp_path)
     options = ["--features", toy_store, "--device=cpu", *TINY_SETTINGS]
     first = cli("train", "my photos", *options, "--max-steps=1")
-    assert f"Training LREGT from scratch with siglip2 features from {toy_store} on cpu" in first.err
+    assert f"Training LREGT from scratch with siglip2_fast features from {toy_store} on cpu" in first.err
     assert "capkit export --model runs/my-photos --out runs/my-photos-export" in first.succeeded()
     assert "Resuming after step 1" in cli("train", photos / "dataset.json", *options, "--max-steps=2").err
     cli("train", photos, *options, "--set=seed=1").refused("runs/my-photos holds another run: seed was 0", "--out")

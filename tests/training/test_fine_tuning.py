@@ -7,8 +7,10 @@ from unittest import mock
 import pytest
 import torch
 
+import capkit
 from capkit.config import BUNDLED_MODEL, read_config
 from capkit.data.dataset import read_dataset
+from capkit.data.store import FeatureStore
 from capkit.errors import CapkitError
 from capkit.models.storage import load_model, read_tensors, save_model
 from capkit.runtime.options import LoadOptions
@@ -44,12 +46,26 @@ def tune(cli, toy_set, toy_store, tmp_path):
 def test_a_small_set_starts_from_the_bundled_model_and_learns_its_new_word(bundled, tune, tmp_path):
     outcome = tune(tmp_path / "run")
     out = outcome.succeeded()
-    assert "Fine-tuning the bundled model (LREGT) with siglip2 features" in outcome.err
+    assert "Fine-tuning the bundled model (LREGT) with siglip2_fast features" in outcome.err
     assert "    before: a red square on grey\n    after:  a red zorb on grey\n" in out
     scores = log_of(tmp_path / "run", "val_cider")
     assert f"val CIDEr {scores[-1]:.1f}, from {scores[0]:.1f} before training" in out
     config = read_config(tmp_path / "run")
     assert config.vocabulary == (*read_config(bundled).vocabulary, "zorb")
+
+
+@pytest.mark.parametrize("from_a_store", [True, False])
+def test_the_bundled_model_also_learns_from_siglip2(bundled, cli, toy_set, tiny_siglip, tmp_path, from_a_store):
+    options = ["--extractor=siglip2", "--weights", tiny_siglip]
+    if from_a_store:
+        cli("extract", toy_set, "--out", tmp_path / "full.h5", *options, "--runtime=torch", "--device=cpu").succeeded()
+        options = ["--features", tmp_path / "full.h5"]
+        store = FeatureStore(tmp_path / "full.h5")
+        assert capkit.load(bundled, "torch", device="cpu").caption(store[store.names[0]]).text == "a red square on grey"
+    outcome = cli("train", toy_set, "--out", tmp_path / "run", "--device=cpu", "--max-steps=1", *options)
+    outcome.succeeded()
+    assert "Fine-tuning the bundled model" in outcome.err
+    assert read_config(tmp_path / "run").extractor.name == "siglip2"
 
 
 def test_a_new_word_starts_as_the_word_that_it_stands_in_for(bundled, tune, tmp_path):

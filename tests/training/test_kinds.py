@@ -63,7 +63,7 @@ def test_a_tuned_or_another_extractor_gets_no_classifier(config):
 
 
 def test_a_run_stores_the_classifier_of_its_extractor_and_keeps_it_when_resumed(train, toy_store, tmp_path):
-    [part] = FeatureStore(toy_store).header.extractor.parts
+    [part] = FeatureStore(toy_store).header.extractor.teacher.parts
     classifier = colour_classifier(toy_store)
     write_json(tmp_path / "fitted.json", FittedClassifier(part.name, part.fingerprint, classifier))
     with mock.patch("capkit.training.kinds.CLASSIFIER_FILE", tmp_path / "fitted.json"):
@@ -74,8 +74,9 @@ def test_a_run_stores_the_classifier_of_its_extractor_and_keeps_it_when_resumed(
 
 
 @pytest.mark.slow
-def test_the_shipped_classifier_fits_the_real_tower():
-    spec, extractor = new_extractor("siglip2")
+@pytest.mark.parametrize("name", ["siglip2_fast", "siglip2"])
+def test_the_shipped_classifier_fits_the_real_tower(name):
+    spec, extractor = new_extractor(name)
     rng = random.Random("not a seed of the training pictures")
     cat = Image.open(CAT)
     pictures = {

@@ -23,7 +23,7 @@ from tests.support import TINY_SETTINGS, write_tiny_siglip
         ("--set=xe.epochs=0", "--from"),
         ("--set=x", "KEY"),
         ("--preset=large", "no preset named 'large'"),
-        ("--extractor=resnet", "is siglip2, so --extractor resnet cannot apply"),
+        ("--extractor=resnet", "is siglip2_fast, so --extractor resnet cannot apply"),
         ("--extractor=siglip --set=extractor=clip", "Leave one out"),
         ("--set=vision.regions=20", "another vision.regions"),
         ("--set=vision.regions=36", "vision.regions needs an extractor that reads it"),
@@ -94,7 +94,7 @@ def test_weights_beside_a_store_must_be_its_extractors_and_are_recorded(train, t
     other = write_tiny_siglip(tmp_path / "other", seed=1)
     train(tmp_path / "run", "--weights", other).refused("are not those")
     copy = shutil.copytree(tiny_siglip, tmp_path / "copy")
-    train(tmp_path / "run", "--weights", copy, "--extractor=siglip2", "--max-steps=1").succeeded()
+    train(tmp_path / "run", "--weights", copy, "--extractor=siglip2_fast", "--max-steps=1").succeeded()
     assert read_config(tmp_path / "run").extractor.parts[0].checkpoint == str(copy)
 
 

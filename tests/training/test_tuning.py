@@ -44,7 +44,7 @@ def test_captioning_uses_the_tuned_weights_and_refuses_the_old_features(tuned, t
     stored = FeatureStore(toy_store)[photo.name]
     assert np.abs(model.features(photo)["grid"].tokens[0] - stored["grid"].tokens).max() > 0.02
     assert model.caption(photo).text == "a red square on grey"
-    with pytest.raises(capkit.CapkitError, match="another siglip2 extractor"):
+    with pytest.raises(capkit.CapkitError, match="another siglip2_fast extractor"):
         model.caption(stored)
 
 
