@@ -131,6 +131,7 @@ def main() -> None:
     parser.add_argument("--folders", type=int, nargs="*", default=[1000, 10_000], help="how many photos in each")
     parser.add_argument("--size", type=int, nargs=2, default=COCO_SIZE, help="the photos' width and height")
     parser.add_argument("--large", type=int, metavar="COUNT", help="also a folder of so many 12-megapixel photos")
+    parser.add_argument("--photos", type=Path, help="also a folder of your own photos")
     parser.add_argument("--runs", type=int, default=7, help="of each short command")
     parser.add_argument("--folder-runs", type=int, default=1)
     arguments = parser.parse_args()
@@ -159,6 +160,9 @@ def main() -> None:
             write_folder(Path(folder), count, size)
             runs = run_in_turns([*caption, folder], versions, arguments.folder_runs)
         report(f"{count} JPEGs of {size[0]} x {size[1]}", runs, folder_metrics)
+    if arguments.photos:
+        runs = run_in_turns([*caption, str(arguments.photos)], versions, arguments.folder_runs)
+        report(str(arguments.photos), runs, folder_metrics)
 
 
 if __name__ == "__main__":

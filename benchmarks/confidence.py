@@ -1,4 +1,4 @@
-"""Show how well a caption's confidence ranks it by CIDEr, beside other formulas. It prints docs/controls.md's table."""
+"""Show how well a caption's confidence ranks it by CIDEr, beside other formulas."""
 
 import argparse
 import math

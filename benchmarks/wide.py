@@ -45,6 +45,14 @@ CASES = [
     Case("video", "60 s of 1080p", "caption large.mp4"),
     Case("attention", "640 x 480", "caption jpg-small/0.jpg --attention out/attention.png"),
     Case("attention", "12 megapixels", "caption jpg-large/0.jpg --attention out/attention.png"),
+    Case("names", "3 names, 1 photo", "caption jpg-small --names names-3.txt"),
+    Case("names", "200 names, 200 photos", "caption set-200 --names names-200.txt"),
+    Case("controls", "16 photos, with a ban and a length", "caption set-16 --ban cat --max-words 6"),
+    Case("controls", "16 photos, 3 alternatives", "caption set-16 --alternatives 3 --format jsonl"),
+    Case("update", "1 unchanged photo", "caption jpg-small --out small.csv --update"),
+    Case("update", "200 unchanged photos", "caption set-200 --out large.csv --update"),
+    Case("xmp", "1 photo", "caption jpg-small --xmp"),
+    Case("xmp", "200 photos", "caption set-200 --xmp"),
     Case("load", "1 call", f"python -c '{_LOAD}' set-200/0.jpg"),
     Case("load", "50 calls", f"python -c '{_LOAD}' " + " ".join(f"set-200/{index}.jpg" for index in range(50))),
     Case("extract", "16 photos", "extract set-16 --out out/store.h5 --extractor {extractor}"),
@@ -76,6 +84,8 @@ def _run(command: str, inputs: Path, cache: Path) -> dict[str, float]:
     environment["CAPKIT_CACHE"] = str(cache)
     remove(inputs / _OUT)
     (inputs / _OUT).mkdir()
+    for side_car in inputs.glob("*/*.xmp"):
+        side_car.unlink()
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
         child = subprocess.Popen([sys.executable, *arguments], cwd=inputs, env=environment, stdout=log, stderr=log)
@@ -92,7 +102,7 @@ def _run(command: str, inputs: Path, cache: Path) -> dict[str, float]:
 
 
 def _cache_entries(cache: Path) -> set[Path]:
-    return {*cache.glob("graphs/*"), *cache.glob("extractors/*")}
+    return set(cache.glob("*/*"))
 
 
 def time_case(case: Case, inputs: Path) -> dict[str, float]:
@@ -103,6 +113,8 @@ def time_case(case: Case, inputs: Path) -> dict[str, float]:
     cache = cache_folder().absolute()
     if "store.h5" in case.command.split() and not (inputs / "store.h5").exists():
         _run("extract set-200 --out store.h5 --extractor {extractor}", inputs, cache)
+    if case.feature == "update":
+        _run(case.command, inputs, cache)
     if case.feature == "export":
         _run("caption jpg-small", inputs, cache)
     entries_before = _cache_entries(cache)

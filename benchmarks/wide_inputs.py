@@ -95,3 +95,6 @@ def write_inputs(folder: Path) -> None:
     for photos in (16, 200):
         _write_dataset(folder / f"set-{photos}", photos)
     _write_dataset(folder / "set-5000", 5000, with_files=False)
+    for count in (3, 200):
+        names = [f"Model {number} = lamp with {number} bulbs\n" for number in range(count)]
+        (folder / f"names-{count}.txt").write_text("".join(names))
