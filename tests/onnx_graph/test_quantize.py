@@ -89,7 +89,8 @@ def test_a_row_does_not_depend_on_the_others(activation, outliers):
     quantize_matmuls(model, outliers)
     rows = random.standard_normal((3, 256)) * np.array([[1], [1000], [0]])
     together = run(model, rows)
-    np.testing.assert_allclose(together[:1], run(model, rows[:1]), atol=1e-5)
+    among_copies = run(model, rows[[0, 0, 0]])  # as many rows, since AVX-512 adds a lone row in another order
+    np.testing.assert_array_equal(together[0], among_copies[0])
     assert (together[2] == 0).all()
 
 
