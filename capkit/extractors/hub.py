@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
 import huggingface_hub
 import numpy as np
 import safetensors
@@ -20,7 +19,7 @@ import safetensors
 from capkit.errors import CapkitError
 from capkit.extractors.partial_download import NoSuchPartError, download_tensors
 from capkit.registry import require_consent
-from capkit.utils.files import decode_json
+from capkit.utils.files import decode_json, wait_for_lock
 
 log = logging.getLogger(__name__)
 
@@ -140,7 +139,7 @@ def _folder_with_part(checkpoint: str, folder: Path, part: str) -> Path:
         return own_folder
     with _downloading(checkpoint, f"the {part.replace('_', ' ')}"):
         own_folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(own_folder / ".lock"):
+        with wait_for_lock(own_folder / ".lock"):
             if _has_weights(own_folder):  # another process was quicker
                 return own_folder
             shutil.copyfile(folder / "config.json", own_folder / "config.json")

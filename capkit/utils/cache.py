@@ -15,7 +15,7 @@ from typing import Any, Literal
 import msgspec
 
 from capkit.errors import CapkitError
-from capkit.utils.files import TEMPORARY_SUFFIX, atomic, file_digest, remove
+from capkit.utils.files import TEMPORARY_SUFFIX, atomic, file_digest, remove, wait_for_lock
 
 # Where each library would otherwise keep files of its own, under the home or the temporary folder.
 _CACHE_VARIABLES = {
@@ -81,11 +81,9 @@ def cache_entry(kind: str, name: str, is_ready: Callable[[Path], bool]) -> Itera
     if is_ready(entry):
         yield entry, True
         return
-    import filelock
-
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(entry.with_name(f".{name}.lock")).acquire()
+        lock = wait_for_lock(entry.with_name(f".{name}.lock"))
     except OSError as error:
         raise CapkitError(
             f"Cannot write to the cache, {cache_folder()}: {error.strerror}. Set CAPKIT_CACHE to a writable folder."

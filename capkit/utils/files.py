@@ -1,16 +1,19 @@
 """Reading and writing files safely: checked outputs, atomic writes, locks, text and JSON."""
 
 import hashlib
+import logging
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from capkit.errors import CapkitError
+
+log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]  # a path as a caller in Python may give it
 
@@ -133,6 +136,18 @@ def atomic(target: Path) -> Iterator[Path]:
                 temporary.replace(target)
     finally:
         remove(temporary)
+
+
+def wait_for_lock(lock_file: Path) -> AbstractContextManager[object]:
+    """Take a lock, which the result releases. If another process holds it, say so, since that one may be suspended."""
+    import filelock
+
+    lock = filelock.FileLock(lock_file)
+    try:
+        return lock.acquire(blocking=False)
+    except filelock.Timeout:
+        log.info("Waiting for another capkit process, which is writing in %s.", lock_file.parent)
+    return lock.acquire()
 
 
 @contextmanager
