@@ -35,10 +35,11 @@ def no_address_is_tried(tmp_path, monkeypatch):
 
 @pytest.fixture
 def spec(tiny_siglip, tmp_path, monkeypatch):
-    """The extractor of a model that was trained with --weights, in a new process after the cache was deleted."""
+    """The extractor of a model that was trained with --weights, in a new process with no cache and no trust."""
     spec, _ = new_extractor("siglip", str(tiny_siglip))
     monkeypatch.setattr(registry, "_named_by_the_user", set())
     monkeypatch.setenv("CAPKIT_CACHE", str(tmp_path / "empty cache"))
+    monkeypatch.setenv("CAPKIT_TRUST", str(tmp_path / "nothing trusted.txt"))
     return spec
 
 
