@@ -117,11 +117,10 @@ def run_search(
             runtime.retire(done)
 
 
-def _beams_of(arrays: list[np.ndarray], row: int, all_beams: bool) -> list[Beam]:
-    """Return one photo's beams, without any that has not ended, that took a banned word, or whose score is NaN."""
-    wanted = slice(None) if all_beams else slice(1)
+def _beams_of(arrays: list[np.ndarray], row: int, count: int | None) -> list[Beam]:
+    """Return a photo's first beams, without any that has not ended, that took a banned word, or whose score is NaN."""
     beams = []
-    for tokens, log_probs, score in zip(*(array[row, wanted].tolist() for array in arrays), strict=True):
+    for tokens, log_probs, score in zip(*(array[row, :count].tolist() for array in arrays), strict=True):
         if score > IMPOSSIBLE / 2 and END in tokens:
             end = tokens.index(END)
             beams.append(Beam(tokens[:end], log_probs[:end], log_probs[end]))
@@ -131,14 +130,19 @@ def _beams_of(arrays: list[np.ndarray], row: int, all_beams: bool) -> list[Beam]
 def read_beams(runtime: Searcher, all_beams: bool = False) -> list[list[Beam]]:
     """Return each photo's best beam, or all its beams, best first. One read means one wait for a GPU."""
     arrays = runtime.read(*_BEAM_BUFFERS)
-    return [_beams_of(arrays, row, all_beams) for row in range(len(arrays[0]))]
+    return [_beams_of(arrays, row, None if all_beams else 1) for row in range(len(arrays[0]))]
 
 
 class Query(NamedTuple):
     """What one photo asks of a search."""
 
     controls: Controls[np.ndarray] | None  # None for the neutral ones, which need no upload
-    accepts: Callable[[Beam], bool] | None  # whether the best beam will do alone. If not, the others are waited for
+    accepts: Callable[[Beam], bool] | None  # whether a beam will do, so that the search may stop. None waits for all
+
+
+def _count_settled(has_ended: list[bool]) -> int:
+    """Count the best beams that have ended, up to the first that has not. Scores only fall, so none can pass them."""
+    return has_ended.index(False) if False in has_ended else len(has_ended)
 
 
 def answer_queries(runtime: Searcher, config: ModelConfig, queries: Mapping[int, Query]) -> dict[int, list[Beam]]:
@@ -149,29 +153,34 @@ def answer_queries(runtime: Searcher, config: ModelConfig, queries: Mapping[int,
     if steered:
         neutral = neutral_controls(config)
         controls = stack_controls([steered.get(row, neutral) for row in rows])
-    waiting = {row: query.accepts for row, query in queries.items()}
+    waiting = dict.fromkeys(queries, 0)  # with how many of the photo's beams have been turned down
     answers = {}
 
-    def collect(ended_rows: list[int]) -> None:
+    def collect(settled: dict[int, int]) -> None:
         arrays = runtime.read(*_BEAM_BUFFERS)
-        for row in ended_rows:
-            accepts = waiting.pop(row)
-            answers[row] = _beams_of(arrays, row, all_beams=False)
-            if accepts and answers[row] and accepts(answers[row][0]):
-                continue
-            answers[row] = _beams_of(arrays, row, all_beams=True)
-            if accepts:
-                waiting[row] = None  # the same search goes on, until the other beams have ended too
+        for row, count in settled.items():
+            beams = _beams_of(arrays, row, count)
+            accepts = queries[row].accepts
+            if count == len(arrays[0][row]) or (accepts and any(map(accepts, beams))):
+                answers[row] = beams
+                del waiting[row]
+            else:
+                waiting[row] = count
 
     def is_done(finished: np.ndarray) -> np.ndarray:
-        flags = finished.tolist()
-        ended_rows = [row for row, accepts in waiting.items() if (flags[row][0] if accepts else all(flags[row]))]
+        settled = {}
+        for row, turned_down in waiting.items():
+            flags = finished[row].tolist()
+            count = _count_settled(flags)
+            if count > turned_down and (queries[row].accepts or all(flags)):
+                settled[row] = count
         # A CPU drops each photo that is done. A GPU cannot, and would have to wait for each read.
-        if ended_rows and (runtime.device == "cpu" or len(ended_rows) == len(waiting)):
-            collect(ended_rows)
+        if settled and (runtime.device == "cpu" or len(settled) == len(waiting)):
+            collect(settled)
         return np.array([row not in waiting for row in rows])
 
     run_search(runtime, config.architecture.max_length, is_done, controls=controls)
     if waiting:  # a GPU's flags come a step late
-        collect(list(waiting))
+        all_beams = read_beams(runtime, all_beams=True)
+        answers |= {row: all_beams[row] for row in waiting}
     return answers

@@ -5,12 +5,13 @@ import itertools
 import math
 from unittest import mock
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from capkit.decoding.options import DecodingOptions
 from capkit.decoding.rules import Cue
-from capkit.decoding.search import Beam
+from capkit.decoding.search import Beam, Query, answer_queries
 from capkit.decoding.steering import REPEAT_PENALTY, Steering, really_differ
 from capkit.decoding.task import DecodingTask
 from capkit.errors import PhotoError
@@ -221,6 +222,20 @@ def test_a_slip_of_grammar_is_passed_over_within_the_first_search(device):
     found = steer(spy, replace(model.config, plain_grammar=True), features, [DecodingOptions()] * 2)
     assert [caption.text for caption in found] == [caption.text for caption in expected]
     assert spy.encode.call_count == 1
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_a_search_stops_once_no_beam_can_pass_an_acceptable_one(device):
+    flawed, good, unfinished = [4, 4, END], [5, END, 0], [6, 6, 6]
+    arrays = [np.array([[flawed, good, unfinished]]), np.zeros((1, 3, 3)), np.zeros((1, 3))]
+    ended_after_each_step = [[False, True, False], [True, False, True], [True, True, False], [True, True, True]]
+    runtime = mock.Mock(batch=1, device=device)
+    runtime.finished.side_effect = np.array(ended_after_each_step)[:, None]
+    runtime.read.return_value = arrays
+
+    answers = answer_queries(runtime, worded_model(max_length=6).config, {0: Query(None, lambda beam: beam.ids == [5])})
+    assert [beam.ids for beam in answers[0]] == [[4, 4], [5]]
+    assert runtime.step.call_count == 3
 
 
 def test_the_search_passes_over_a_beam_whose_closing_text_is_garbled():
