@@ -5,8 +5,8 @@
 FOLDER has a subfolder of pictures for each kind, named `photo`, `chart` and so on. A data set adds its val photos. Each
 mistake is listed after the table.
 
-In int8, the classifier that capkit ships was right about 528 of 534 pictures that are no photos, all 1,300 val photos
-of coco-40k, and 44 of Tux Paint's 45 photos of objects cut out on white. The 534 were:
+On `siglip2` in int8, the classifier that capkit ships was right about 528 of 534 pictures that are no photos, all 1,300
+val photos of coco-40k, and 44 of Tux Paint's 45 photos of objects cut out on white. The 534 were:
 
     charts       133 of 134  the manuals of scikit-learn, Octave, Qt and Qt Charts
     diagrams      55 of  57  the manuals of Graphviz, Qt and Wireshark, and the Debian Handbook
