@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
-from capkit.config import Name, NameBank
-from capkit.decoding.bank import LOGIT_SCALE, Bank
+from capkit.config import BUNDLED_MODEL, Name, NameBank, read_config
+from capkit.decoding.bank import LOGIT_SCALE, Bank, Sighting
+from capkit.decoding.names import Namer
 from capkit.text.english import grammar_slips
 from capkit.text.names import NameFinder, spell
+from capkit.text.vocabulary import Vocabulary
 from capkit.training.name_list import read_name_list
 from capkit.training.names import with_slot
 
@@ -40,6 +42,23 @@ def test_a_name_is_only_as_narrow_as_is_sure():
 
 def test_a_person_outweighs_a_less_likely_animal():
     assert seen(person=0.6, fox=0.4) == ["person"]
+
+
+@pytest.mark.parametrize(
+    ("probabilities", "ruled_out"),
+    [
+        ({"person": 0.2, "animal": 0.06, "dog": 0.05, "bird": 0.01}, {"bird", "birds"}),
+        ({"person": 0.2, "animal": 0.01}, {"bird", "birds", "dog"}),
+        ({"person": 0.01, "animal": 0.001}, set()),
+    ],
+)
+def test_where_a_person_may_be_only_an_animal_that_is_seen_can_be_the_subject(probabilities, ruled_out):
+    config = read_config(BUNDLED_MODEL)
+    vocabulary = Vocabulary(config.vocabulary)
+    by_name = np.array([probabilities.get(name.text, 0.0) for name in config.names.names])
+    sighting = Sighting(np.zeros_like(by_name), by_name, names=[], sureness=[])
+    words = vocabulary.decode(Namer(config, vocabulary, None).wrong_subjects(sighting))
+    assert set(words) & {"bird", "birds", "dog", "person", "beach"} == ruled_out
 
 
 def test_the_list_has_thousands_of_names_of_every_sort():
