@@ -6,6 +6,7 @@ when its first photo arrives.
 
 import io
 import re
+import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from typing import IO, Any
 from PIL import Image
 
 from capkit.media import metadata
-from capkit.media.limits import MAX_HEADER_READS, RefusedError
+from capkit.media.limits import MAX_HEADER_READS, MAX_PIXELS, RefusedError
 
 # capkit has its own limits, and does not use the metadata that Pillow warns about.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -23,6 +24,7 @@ warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Png|
 
 _HEADER_BYTES = 64
 _READS_PER_PIXEL = 4  # at worst, in a run-length BMP one pixel wide
+_PILLOW_LIMIT_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,25 @@ def _pillow_plugin(name: str) -> Callable[[IO[bytes]], Image.Image]:
     return open_file
 
 
+def _open_jpeg(file: IO[bytes]) -> Image.Image:
+    """Open a JPEG file of up to `MAX_PIXELS`.
+
+    Pillow 13.1 applies the process's limit inside this plugin too. It is raised only while a larger header is read.
+    """
+    open_file = _pillow_plugin("Jpeg")
+    try:
+        return open_file(file)
+    except Image.DecompressionBombError:
+        file.seek(0)
+    with _PILLOW_LIMIT_LOCK:
+        usual_limit = Image.MAX_IMAGE_PIXELS
+        Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow refuses a picture of over twice this
+        try:
+            return open_file(file)
+        finally:
+            Image.MAX_IMAGE_PIXELS = usual_limit
+
+
 def _open_heif(file: IO[bytes]) -> Image.Image:
     """Open a HEIF file. Its decoder ignores the EXIF orientation, which is put back if nothing else turns the photo."""
     pillow_heif = _import_decoder("pillow_heif", "pillow-heif")
@@ -112,7 +133,7 @@ class _JpegXlImage(Image.Image):
 
 
 FORMATS = (
-    PhotoFormat("JPEG", rb"\xff\xd8\xff", _pillow_plugin("Jpeg"), 4, metadata.strip_jpeg),
+    PhotoFormat("JPEG", rb"\xff\xd8\xff", _open_jpeg, 4, metadata.strip_jpeg),
     PhotoFormat("PNG", rb"\x89PNG", _pillow_plugin("Png"), 4, metadata.strip_png),
     PhotoFormat("WebP", rb"RIFF....WEBP", _pillow_plugin("WebP"), 17),
     PhotoFormat("GIF", rb"GIF8[79]a", _pillow_plugin("Gif"), 7),

@@ -184,7 +184,7 @@ def _decode_file(file: IO[bytes], target: _Target) -> _Decoded:
     photo_format = formats.identify(file)
     try:
         return _decode_once(file, photo_format, b"", target)
-    except (RefusedError, MemoryError):
+    except (RefusedError, MemoryError, Image.DecompressionBombError):
         raise
     except Exception:
         if photo_format.strip is None or file.seek(0, os.SEEK_END) > _MAX_STRIPPED_BYTES:
@@ -254,6 +254,8 @@ def _decode(photo: PhotoLike, target: _Target) -> _Decoded:
         raise
     except MemoryError:
         cause = "there is not enough memory to decode it. Scale it down"
+    except Image.DecompressionBombError:
+        cause = "it has more megapixels than the limit for its format. Scale it down"
     except RefusedError as error:
         cause = str(error)
     except Exception as error:

@@ -195,6 +195,22 @@ def test_a_picture_past_the_limits_is_refused_from_its_header(tmp_path, size, ph
         load_pixels(path, SMALL)
 
 
+@pytest.mark.parametrize("photo_format", ["JPEG", "PNG", "BMP"])
+def test_pillows_own_limit_neither_applies_nor_changes(monkeypatch, photo_format):
+    photo = encode(PICTURE, photo_format)
+    expected = load_pixels(photo, SMALL)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    assert np.array_equal(load_pixels(photo, SMALL), expected)
+    assert Image.MAX_IMAGE_PIXELS == 10
+
+
+def test_a_jpeg_past_the_limit_is_not_called_damaged():
+    photo = bytearray(encode(PICTURE, "JPEG"))
+    struct.pack_into(">HH", photo, photo.index(b"\xff\xc0") + 5, 20_000, 20_000)
+    with pytest.raises(PhotoError, match=r"megapixels.*Scale it down"):
+        load_pixels(photo, SMALL)
+
+
 def test_a_progressive_jpeg_has_the_limit_that_its_decoder_needs():
     photo = bytearray(encode(PICTURE, "JPEG", progressive=True, subsampling=0))
     struct.pack_into(">HH", photo, photo.index(b"\xff\xc2") + 5, 15_000, 15_000)
