@@ -10,6 +10,7 @@ import pytest
 
 from capkit.cli.main import main
 from capkit.utils.devices import gpus
+from tests.formats.samples import STORED
 from tests.windows import windows_faults
 
 # Triton reads this when it is imported. Without a GPU its interpreter runs the kernels on CPU tensors.
@@ -17,7 +18,7 @@ os.environ.setdefault("TRITON_INTERPRET", "0" if gpus() else "1")
 # The tests' models are too small for threads, and those of several pytest workers would spin against each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-SAMPLES = Path(__file__).parent / "formats" / "release_0_2_0"
+SAMPLES = STORED / "release_0_2_0"
 LATEST_SAMPLES = SAMPLES.with_name("release_0_3_0")  # the same model and its export, in today's formats
 
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)

@@ -9,13 +9,12 @@ from capkit.artifacts.manifest import EXPORT_FORMAT, Export, Manifest
 from capkit.config import MODEL_FORMAT
 from capkit.errors import CapkitError
 from capkit.migrations import decode_stored
-
-FORMATS = Path(__file__).parent / "formats"
+from tests.formats.samples import STORED
 
 
 @pytest.mark.parametrize(("release", "takes_controls"), [("version_1", False), ("release_0_2_0", True)])
 def test_an_older_export_is_read_as_todays(release, takes_controls):
-    manifest = Export.read(FORMATS / release / "export").manifest
+    manifest = Export.read(STORED / release / "export").manifest
     assert (manifest.format_version, manifest.model.format_version) == (EXPORT_FORMAT, MODEL_FORMAT)
     assert {graphs.takes_controls for graphs in manifest.graphs.values()} == {takes_controls}
 
@@ -34,6 +33,6 @@ def test_an_older_export_is_read_as_todays(release, takes_controls):
     ],
 )
 def test_a_newer_record_is_told_from_a_damaged_one(changes, phrase):
-    stored = json.loads((FORMATS / "version_1/export/manifest.json").read_text())
+    stored = json.loads((STORED / "version_1/export/manifest.json").read_text())
     with pytest.raises(CapkitError, match=phrase):
         decode_stored(json.dumps(stored | changes), Manifest, "export", Path("manifest.json"))

@@ -1,10 +1,10 @@
 """Write tiny samples of what today's capkit stores, and record what they give.
 
-    python -m tests.formats.make_samples tests/formats/release_X_Y_Z
+    python -m tests.formats.make_samples release_X_Y_Z
 
-Run it for each release that stores anything new. Never write a released folder again: it stands for the files that
-users already have. The photos, the tower, the store and the model's weights are those of 0.2.0's samples, so the
-captions that tests expect stay the same.
+This writes tests/formats/release_X_Y_Z.tar.xz. Run it for each release that stores anything new. Never write a
+released archive again: it stands for the files that users already have. The photos, the tower, the store and the
+model's weights are those of 0.2.0's samples, so the captions that tests expect stay the same.
 """
 
 import csv
@@ -20,6 +20,7 @@ from pathlib import Path
 from capkit.data.store import FeatureStore
 from capkit.models.storage import load_model, save_model
 from tests.conftest import SAMPLES
+from tests.formats.samples import ARCHIVES
 from tests.training.helpers import write_model_with_names
 
 # The model names its tower by a hub name, which keeps this machine's paths out of the stored files.
@@ -111,7 +112,16 @@ def write_samples(scratch):
     write_tables_and_sidecars()
 
 
+def write_archive(name):
+    if (ARCHIVES / f"{name}.tar.xz").exists():
+        sys.exit(f"The samples of {name} exist already.")
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary) / name
+        folder.mkdir()
+        with chdir(folder):
+            write_samples(Path(temporary))
+        shutil.make_archive(ARCHIVES / name, "xztar", root_dir=temporary, base_dir=name)
+
+
 if __name__ == "__main__":
-    Path(sys.argv[1]).mkdir()
-    with tempfile.TemporaryDirectory() as temporary, chdir(sys.argv[1]):
-        write_samples(Path(temporary))
+    write_archive(sys.argv[1])

@@ -10,11 +10,12 @@ import pytest
 import capkit
 from capkit.data.store import FeatureStore
 from capkit.migrations import format_version
+from tests.formats.samples import STORED
 from tests.kinds_support import kind_of
+from tests.support import CAT
 
-HERE = Path(__file__).parent
-RELEASES = {"0.1.0": HERE / "version_1", "0.2.0": HERE / "release_0_2_0", "0.3.0": HERE / "release_0_3_0"}
-NAMES = sorted(photo.name for photo in (HERE / "version_1" / "photos").glob("*.png"))
+RELEASES = {"0.1.0": STORED / "version_1", "0.2.0": STORED / "release_0_2_0", "0.3.0": STORED / "release_0_3_0"}
+NAMES = sorted(photo.name for photo in (STORED / "version_1" / "photos").glob("*.png"))
 
 
 @pytest.fixture(scope="module", params=RELEASES)
@@ -88,7 +89,7 @@ def test_a_stored_table_keeps_its_edit_and_follows_a_renamed_photo(cli, tmp_path
     photos = shutil.copytree(samples / "photos", tmp_path / "photos")
     table = Path(shutil.copy(samples / name, tmp_path))
     (photos / "00-red.png").rename(photos / "renamed.png")
-    shutil.copy(HERE.parent.parent / "examples" / "cat.jpg", photos / "01-green.png")
+    shutil.copy(CAT, photos / "01-green.png")
     monkeypatch.chdir(tmp_path)
 
     outcome = cli("caption", "photos", "--model", samples / "export", "--device=cpu", "--out", name, "--update")

@@ -19,9 +19,10 @@ from capkit.cli import bench, main
 from capkit.cli.app import app as top_level
 from capkit.utils.devices import built_for_cuda
 from tests.doubles.driver import environment_with_driver
+from tests.formats.samples import STORED
 
 ROOT = Path(__file__).parents[2]
-SAMPLES = ROOT / "tests" / "formats" / "version_1"
+SAMPLES = STORED / "version_1"
 PLACES = {
     "EXPORT": ["--model", SAMPLES / "export"],
     "MODEL": ["--model", SAMPLES / "model", "--weights", SAMPLES / "siglip"],

@@ -19,7 +19,8 @@ from capkit.training.loop import Trainer
 from capkit.training.options import Options
 from capkit.training.recipe import PRESETS
 from capkit.training.run_record import read_record
-from tests.support import ROOT, SHARED, log_of, needs_shared, tiny_model, write_tiny_siglip
+from tests.formats.samples import STORED
+from tests.support import SHARED, log_of, needs_shared, tiny_model, write_tiny_siglip
 from tests.training.helpers import assert_same_checkpoint, rewrite_captions, settings
 
 
@@ -118,7 +119,7 @@ def test_a_run_killed_before_its_first_checkpoint_has_its_own_copy_of_the_bundle
 
 
 def test_a_first_release_run_is_known_to_have_begun_from_the_bundled_model(tmp_path):
-    record = json.loads((ROOT / "tests/formats/version_1/run/run.json").read_text())
+    record = json.loads((STORED / "version_1/run/run.json").read_text())
     for start in (None, "88d500543c7a22734bd8fca724a62623a2c1cbdeccb311dba14f6c6c9f17faff"):
         (tmp_path / "run.json").write_text(json.dumps(record | {"start": start}))
         assert read_record(tmp_path).from_bundled == bool(start)
